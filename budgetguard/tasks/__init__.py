@@ -1,0 +1,297 @@
+"""Tasks: who pays for the running code, and under which limits."""
+
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import NamedTuple, Self, TypedDict
+
+from budgetguard.concurrency import ASYNC, BLOCKING, Runtime, finish
+from budgetguard.config import Config, Limits
+from budgetguard.errors import (
+    Cancelled,
+    LedgerUnavailable,
+    LimitExceeded,
+    OperationConflict,
+    Refused,
+    Unattributed,
+)
+from budgetguard.ledger import Ledger, controls, task_tree
+from budgetguard.ledger.budgets import Balance, read_balance
+from budgetguard.ledger.schema import TaskNode
+from budgetguard.ledger.scopes import new_id, scope
+from budgetguard.ledger.task_tree import Lineage
+from budgetguard.ledger.transaction import Transaction
+from budgetguard.tasks.context import Frame, current, follow_threads
+
+DEEPEST = 100
+_IDENTITY = ("tenant", "user", "cost_center")
+
+
+class TaskLimits(TypedDict, total=False):
+    max_steps: int | None
+    max_seconds: float | None
+    max_depth: int | None
+    max_children: int | None
+    max_input_bytes: int | None
+    max_output_tokens: int | None
+    max_repeats: int | None
+
+
+class Terms(NamedTuple):
+    """What `task(...)` was given."""
+
+    limits: Limits
+    id: str | None
+    name: str | None
+    tenant: str | None
+    user: str | None
+    cost_center: str | None
+
+
+class Task:
+    """A unit of work with its own budget. Use it in `with` or `async with`."""
+
+    def __init__(self, ledger: Ledger, terms: Terms, on_refusal: Callable[[Refused], None]) -> None:
+        self._ledger, self._terms, self._on_refusal = ledger, terms, on_refusal
+        self._key = terms.id or new_id("task")
+        self._lineage: Lineage = ()
+        # A task with no id of the user's needs no decision from the ledger. It is written with its first
+        # operation, or when its id is asked for, so opening one costs no transaction.
+        self._is_stored = self._has_spent = False
+        self._holder = ""
+        self._open_blocks = 0
+
+    def __repr__(self) -> str:
+        return f"<Task {self._key!r} {self._terms.name!r}>"
+
+    @property
+    def id(self) -> str:
+        """The id by which any process can join this task."""
+        if self._lineage and not self._is_stored:
+            self._change(lambda _: None)
+        return self._key
+
+    @property
+    def tenant(self) -> str | None:
+        return self._lineage[-1].tenant if self._lineage else self._terms.tenant
+
+    def balance(self, currency: str | None = None) -> Balance:
+        def query(tx: Transaction) -> Balance:
+            task_tree.store(tx, self._lineage)
+            return read_balance(tx, scope("task", self._key), currency=currency)
+
+        return self._ledger.read_swept(query)
+
+    def cancel(self, reason: str | None = None) -> None:
+        """Stop new dispatch in this subtree, in every process. What was already sent still counts."""
+        self._change(lambda tx: controls.set_stopped(tx, scope("task", self._key), True, None, reason))
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancellation() is not None
+
+    def raise_if_cancelled(self) -> None:
+        """For a tool or worker to call between the steps of long work."""
+        if refusal := self._cancellation():
+            raise refusal
+
+    def __enter__(self) -> Self:
+        return finish(self._enter(BLOCKING))
+
+    async def __aenter__(self) -> Self:
+        return await self._enter(ASYNC)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        frame = current.get()
+        if frame and frame.task is self:  # not so when a generator is resumed in another context
+            current.set(frame.outer)
+        self._open_blocks -= 1
+        if not self._open_blocks:
+            self._leave(failed=error is not None)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, trace)
+
+    async def _enter(self, runtime: Runtime) -> Self:
+        config, frame = self._ledger.config, current.get()
+        if config.follow_threads:
+            follow_threads()
+        if not self._open_blocks:
+            parent = self._parent(frame)
+            try:
+                await self._open(runtime, parent._lineage if parent else ())
+            except (LimitExceeded, LedgerUnavailable) as refusal:
+                self._on_refusal(refusal)
+                if config.mode == "enforce":
+                    raise
+                self._lineage = self._new_lineage(parent._lineage if parent else ())
+        self._open_blocks += 1
+        current.set(Frame(self, frame))
+        return self
+
+    def _parent(self, frame: Frame | None) -> "Task | None":
+        """A thread that only inherited its task may be a long-lived worker, which starts roots of its own."""
+        if frame and frame.inherited:
+            node = frame.task._lineage[-1]
+            if not frame.task._open_blocks or _differences(self._terms, node, adding_allowed=True):
+                return None
+        return frame.task if frame else None
+
+    async def _open(self, runtime: Runtime, above: Lineage) -> None:
+        if self._terms.id is None and not self._lineage and not _limits_children(above):
+            self._lineage = _within_depth(self._new_lineage(above))
+            return
+        seconds, self._holder = self._ledger.config.child_lease_seconds, new_id("slot")
+
+        def join(tx: Transaction) -> Lineage:
+            task_tree.store(tx, self._lineage)
+            stored = task_tree.lineage_of(tx, self._key)
+            lineage = self._joined(stored, above) if stored else _within_depth(self._new_lineage(above))
+            task_tree.lease_slots(tx, lineage, self._holder, seconds, check=True)
+            task_tree.store(tx, lineage)
+            task_tree.set_state(tx, self._key, "open")
+            return lineage
+
+        self._lineage = await self._ledger.write(runtime, join, durable=False)
+        self._is_stored = True
+        if _limits_children(self._lineage[:-1]):
+            self._ledger.watch.every(seconds / 3, self._renew_slot)
+
+    def _new_lineage(self, above: Lineage) -> Lineage:
+        terms, config = self._terms, self._ledger.config
+        if not above:
+            return (_root_node(self._key, terms, config),)
+        if changed := _differences(terms, above[-1], adding_allowed=True):
+            raise OperationConflict(f"A child task may add a {changed[0]}, but not change its parent's")
+        tenant, user, cost_center = (getattr(terms, name) or getattr(above[-1], name) for name in _IDENTITY)
+        caps, limits = terms.limits.cap, terms.limits.counts
+        node = TaskNode(
+            self._key, above[-1].key, terms.name, tenant, user, cost_center, caps, limits, time.time()
+        )
+        return (*above, node)
+
+    def _joined(self, stored: Lineage, above: Lineage) -> Lineage:
+        node, asked = stored[-1], self._terms.limits
+        changed = _differences(self._terms, node, adding_allowed=False)
+        changed += [name for name, value in asked.counts.items() if node.limits.get(name) != value]
+        changed += ["cap"] if asked.cap and asked.cap != node.caps else []
+        changed += ["parent"] if above and above[-1].key not in (n.key for n in stored) else []
+        if changed:
+            raise OperationConflict(
+                f"The task {self._key!r} exists with another {' and '.join(changed)};"
+                " leave a term out to inherit it, or use another id"
+            )
+        return stored
+
+    def _renew_slot(self) -> None:
+        seconds = self._ledger.config.child_lease_seconds if self._open_blocks else 0
+        if not seconds:
+            self._ledger.watch.forget(self._renew_slot)
+        self._ledger.post(
+            lambda tx: task_tree.lease_slots(tx, self._lineage, self._holder, seconds), keep=False
+        )
+
+    def _leave(self, *, failed: bool) -> None:
+        def close(tx: Transaction) -> None:
+            task_tree.store(tx, self._lineage)
+            task_tree.set_state(tx, self._key, "failed" if failed else "done")
+
+        if _limits_children(self._lineage[:-1]):
+            self._renew_slot()
+        if self._is_stored or self._has_spent or len(self._lineage) > 1:
+            self._ledger.post(close, keep=False)
+
+    def _change(self, work: Callable[[Transaction], None]) -> None:
+        def store_first(tx: Transaction) -> None:
+            task_tree.store(tx, self._lineage)
+            work(tx)
+
+        self._ledger.run(store_first)
+        self._is_stored = True
+
+    def _cancellation(self) -> Cancelled | None:
+        stops = self._ledger.read(
+            lambda tx: [controls.stop_at(tx, scope("task", n.key)) for n in self._lineage]
+        )
+        return next(filter(None, stops), None)
+
+
+class Payer(NamedTuple):
+    """Whose budgets an operation charges. It comes from the program, never from a request."""
+
+    tenant: str | None = None
+    user: str | None = None
+    cost_center: str | None = None
+    lineage: Lineage = ()
+
+    def tightest(self, limit: str) -> TaskNode | None:
+        limiting = [node for node in self.lineage if limit in node.limits]
+        return min(limiting, key=lambda node: node.limits[limit]) if limiting else None
+
+
+def current_task() -> Task | None:
+    """The task that the running code is charged to."""
+    frame = current.get()
+    return frame.task if frame else None
+
+
+def current_payer(config: Config, tenant: str | None = None, user: str | None = None) -> Payer:
+    """The payer for work done now, by a client that may be bound to a tenant or user."""
+    frame = current.get()
+    if frame is None:
+        if not (config.tasks.cap or config.tasks.counts):
+            return Payer(tenant, user)
+        terms = Terms(config.tasks, None, None, tenant, user, None)
+        node = _root_node(new_id("task"), terms, config)  # work outside any task is a task of its own
+        node.state = "done"
+        return Payer(tenant, user, None, (node,))
+    if frame.inherited and not frame.task._open_blocks:
+        raise Unattributed(
+            "This thread was started inside a task that has ended",
+            remedy="open a task in the thread, or join the thread before the block ends",
+        )
+    node = frame.task._lineage[-1]
+    for kind, bound, own in (("tenant", tenant, node.tenant), ("user", user, node.user)):
+        if bound and own and bound != own:
+            raise Unattributed(
+                f"The client is bound to {kind} {bound!r}, but the task is for {own!r}",
+                remedy=f"use a client of that {kind}, or one that is not bound",
+            )
+    outer: Frame | None = frame
+    while outer:  # so that each records how it ended
+        outer.task._has_spent, outer = True, outer.outer
+    return Payer(tenant or node.tenant, user or node.user, node.cost_center, frame.task._lineage)
+
+
+def _root_node(key: str, terms: Terms, config: Config) -> TaskNode:
+    caps, limits = config.tasks.cap | terms.limits.cap, config.tasks.counts | terms.limits.counts
+    identity = terms.tenant, terms.user, terms.cost_center
+    return TaskNode(key, None, terms.name, *identity, caps, limits, time.time())
+
+
+def _differences(terms: Terms, node: TaskNode, *, adding_allowed: bool) -> list[str]:
+    return [
+        name
+        for name in _IDENTITY
+        if getattr(terms, name) not in (None, getattr(node, name))
+        and (getattr(node, name) or not adding_allowed)
+    ]
+
+
+def _limits_children(lineage: Lineage) -> bool:
+    return any("max_children" in node.limits for node in lineage)
+
+
+def _within_depth(lineage: Lineage) -> Lineage:
+    if len(lineage) > DEEPEST:
+        raise LimitExceeded(
+            f"Tasks nest at most {DEEPEST} deep", limit="max_depth", remedy="check for recursion"
+        )
+    for depth, node in enumerate(reversed(lineage)):
+        if depth > node.limits.get("max_depth", DEEPEST):
+            raise task_tree.limit_reached(node, "max_depth")
+    return lineage
