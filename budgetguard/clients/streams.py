@@ -1,0 +1,188 @@
+"""A streamed reply on its way to the caller. However it ends, it is recorded once."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import socket
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+import wrapt
+
+from budgetguard.clients.outcomes import Outcome
+from budgetguard.clients.wire import Response, Wire
+from budgetguard.concurrency import finish
+from budgetguard.endpoints.streams import Scanner
+from budgetguard.errors import Cancelled, Refused
+
+Flavour = Callable[[Refused], Refused]
+
+_ABANDONED = "the stream was left before its end"
+_open: set["_Relay"] = set()
+
+
+def relayed(source: Response, scanner: Scanner, outcome: Outcome, wire: Wire, flavour: Flavour) -> Response:
+    """A response like `source`, whose decoded body passes through `scanner`."""
+    relay, headers = _Relay(source, scanner, outcome, wire, flavour), source.headers
+    if "content-encoding" in headers:
+        headers = [
+            (k, v) for k, v in headers.raw if k.lower() not in (b"content-encoding", b"content-length")
+        ]
+    response = type(source)(
+        source.status_code,
+        headers=headers,
+        stream=_Body(source.stream, relay),
+        request=source.request,
+        extensions=source.extensions,
+        default_encoding=source.default_encoding,
+    )
+    weakref.finalize(response, relay.abandon).atexit = False  # no SDK closes a stream that is never read
+    return response
+
+
+class _Relay:
+    def __init__(
+        self, source: Response, scanner: Scanner, outcome: Outcome, wire: Wire, flavour: Flavour
+    ) -> None:
+        self._source, self._scanner, self._outcome, self._wire = source, scanner, outcome, wire
+        self._flavour, self._spawn, self._pid = flavour, wire.spawner(), os.getpid()
+        ledger, lineage = outcome.hold.ledger, outcome.hold.record.lineage
+        is_live = outcome.is_live and ledger.config.mode == "enforce"
+        self._drains = outcome.is_live and ledger.config.abandoned_streams == "drain"
+        self._next_chunk = wire.chunks(source, survive_cancellation=self._drains)
+        self._error: BaseException | None = None
+        self._is_concluded = self._is_left = False
+        _open.add(self)
+        if lineage and is_live:
+            ledger.watch.on_cancel(lineage, self._cancel)
+
+    async def pull(self) -> bytes:
+        """The next bytes for the caller, and b"" at the end."""
+        scanner = self._scanner
+        while not self._error:
+            if self._is_concluded:
+                return scanner.flush() or await self._next_chunk()
+            try:
+                chunk = await self._next_chunk()
+            except Exception as error:
+                self._error = self._error or error
+                await self._conclude(f"the stream broke: {type(error).__name__}")
+                if rest := scanner.flush():
+                    return rest
+                break
+            except BaseException as interruption:
+                if not (self._drains and isinstance(interruption, asyncio.CancelledError)):
+                    self._give_up("the caller was cancelled")
+                raise
+            if self._error:
+                break
+            data = scanner.feed(chunk)
+            if not chunk:
+                scanner.end()
+            if scanner.reader.ended or not chunk:
+                await self._conclude("the stream ended without its usage")
+            if data:
+                return data
+        raise self._error
+
+    async def close(self) -> None:
+        if self._is_left:
+            return
+        self._is_left = True
+        if self._drains and not self._is_concluded:
+            self._spawn(self._drain)
+        else:
+            await self._finish()
+
+    def abandon(self) -> None:
+        """The response was garbage collected, on any thread and at any moment."""
+        if not self._is_left and self._pid == os.getpid():
+            self._is_left = True
+            if not self._drains:
+                self._give_up(_ABANDONED)
+            with contextlib.suppress(RuntimeError):  # no thread can start at exit
+                self._spawn(self._drain)
+
+    async def _drain(self) -> None:
+        try:
+            with contextlib.suppress(Exception):
+                while not self._is_concluded and await self.pull():
+                    pass
+        finally:
+            await self._finish()
+
+    async def _finish(self) -> None:
+        try:
+            await self._wire.close(self._source)
+        finally:
+            await self._conclude(_ABANDONED)
+
+    async def _conclude(self, reason: str) -> None:
+        if self._claim():
+            await self._outcome.conclude(reason)
+            if self._outcome.refusal:
+                self._error = self._flavour(self._outcome.refusal)
+
+    def _give_up(self, reason: str) -> None:
+        if self._claim():
+            self._outcome.abandon(reason)
+
+    def _claim(self) -> bool:
+        """True for exactly one of those who may end the stream."""
+        self._is_concluded = True
+        try:
+            _open.remove(self)
+        except KeyError:
+            return False
+        self._outcome.hold.ledger.watch.forget(self._cancel)
+        return True
+
+    def _cancel(self, refusal: Cancelled) -> None:
+        """Runs on the watcher's thread. Shutting the socket also wakes a reader that waits on it."""
+        if self._is_concluded:
+            return
+        self._error = self._flavour(refusal)
+        self._give_up("its task was cancelled")
+        network = self._source.extensions.get("network_stream")
+        if (
+            network and self._source.http_version != "HTTP/2" and not self._source.is_closed
+        ):  # HTTP/2 shares it
+            connection = network.get_extra_info("socket")
+            with (
+                contextlib.suppress(OSError),
+                socket.fromfd(connection.fileno(), connection.family, connection.type) as twin,
+            ):
+                twin.shutdown(socket.SHUT_RDWR)
+
+
+class _Body(wrapt.ObjectProxy[Any]):
+    """A proxy, so that httpx still sees its own sync or async kind of stream."""
+
+    def __init__(self, stream: Any, relay: _Relay) -> None:
+        super().__init__(stream)
+        self._self_relay = relay
+
+    def __iter__(self) -> Iterator[bytes]:
+        pull = self._self_relay.pull
+        while chunk := finish(pull()):
+            yield chunk
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        pull = self._self_relay.pull
+        while chunk := await pull():
+            yield chunk
+
+    def close(self) -> None:
+        finish(self._self_relay.close())
+
+    async def aclose(self) -> None:
+        await self._self_relay.close()
+
+
+@atexit.register
+def _give_up_on_open_streams() -> None:
+    for relay in list(_open):
+        if relay._pid == os.getpid():
+            relay._give_up("the process ended")
