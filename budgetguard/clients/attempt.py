@@ -39,7 +39,7 @@ async def admit(
     endpoint, payer, config, runtime = plan.endpoint, plan.payer, spending.config, wire.runtime
     node = payer.tightest("max_input_bytes")
     if node and len(endpoint.raw) > node.limits["max_input_bytes"]:
-        raise task_tree.limit_reached(node, "max_input_bytes", f", and the request has {len(endpoint.raw)}")
+        endpoint.refuse(task_tree.limit_reached(node, "max_input_bytes", f", not {len(endpoint.raw)}"))
     if key := endpoint.needs_note():
         note = await runtime.offload(lambda: spending.ledger.read(lambda tx: tx.get(Note, key)))
         if note:
@@ -75,6 +75,8 @@ async def admit(
         assert prompted
         await count_input(prompted, wire, sending)
         passes = endpoint.passes()
+    if endpoint.overruled:
+        spending.report(endpoint.overruled)
     if prompted and admitted.units < ask.units:
         prompted.set_cap(admitted.units)
     return Attempt(spending, endpoint, admitted, wire, sending)

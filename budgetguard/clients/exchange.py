@@ -136,11 +136,15 @@ class Exchange:
         with self._refusals():
             if isinstance(plan, BatchUpload):
                 return await plan.send(self.binding.parts().spending.ledger, self._wire, sending)
-            if route.endpoint and (_PLAN not in request.extensions or _body_changed(plan, request)):
+            is_unplanned = _PLAN not in request.extensions or _body_changed(plan, request)
+            if route.endpoint and (is_unplanned or isinstance(plan, bytes)):
+                content = _body(request) if is_unplanned else plan
                 plan = self._plan(
-                    request.method, request.url, {"headers": request.headers, "content": _body(request)}
+                    request.method, request.url, {"headers": request.headers, "content": content}
                 )
             if isinstance(plan, Plan):
+                # A plan serves one attempt. Sending the request again starts from the caller's body.
+                request.extensions[_PLAN] = plan.endpoint.raw or plan
                 attempt = await self._admit(plan, sending)
                 if plan.endpoint.is_edited or _body_changed(plan, request):
                     request = with_body(request, content=msgspec.json.encode(plan.endpoint.body))
@@ -261,10 +265,8 @@ def _content_of(parts: Mapping[str, Any]) -> Any:
 
 
 def _body(request: Request) -> object:
-    try:
-        return request.content
-    except RuntimeError:  # httpx's RequestNotRead: the body is a stream
-        return request.stream
+    """Bytes, unless the body is a stream that reading would use up."""
+    return request.read() if type(request.stream).__name__ == "ByteStream" else request.stream
 
 
 def _body_changed(plan: object, request: Request) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,7 +39,7 @@ def validate(section: type[S], values: Mapping[str, Any], where: str) -> S:
     try:
         return section.model_validate(dict(values))
     except ValidationError as error:
-        problems = "; ".join(_explain(problem) for problem in error.errors()[:5])
+        problems = "; ".join(_explain(section, problem) for problem in error.errors()[:5])
         raise ConfigError(f"{where}: {problems}") from None  # pydantic's own text echoes values
 
 
@@ -66,15 +67,16 @@ def _ledger_url(location: str, folder: Path) -> str:
     location = location.strip().removeprefix("sqlite:///")
     if "://" in location:
         return location
-    if location in ("", ":memory:") or "password=" in location:
+    # A mistyped URL taken for a file would give every machine a budget of its own.
+    if not location or re.search(r"^[\w+]{2,}:|^:|^postgres\w*//|^\$|\b(password|dbname|host)=", location):
         raise ConfigError("ledger: name a file, or a URL such as postgresql://host/database")
     return f"sqlite:///{(folder / Path(location).expanduser()).resolve()}"
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
+def _explain(root: type[Section], problem: Mapping[str, Any]) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
-        known = list(_section_at(problem["loc"][:-1]).model_fields)
+        known = list(_section_at(root, problem["loc"][:-1]).model_fields)
         close = difflib.get_close_matches(str(problem["loc"][-1]), known, n=1)
         return f"unknown key {key}; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(known)}")
     if problem["type"] in ("model_type", "dict_type"):
@@ -82,9 +84,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
     return f"{key or 'top level'}: {problem['msg'].removeprefix('Value error, ')}"
 
 
-def _section_at(location: tuple[Any, ...]) -> type[Section]:
+def _section_at(root: type[Section], location: tuple[Any, ...]) -> type[Section]:
     if not location:
-        return Config
-    annotation: Any = Config.model_fields[location[0]].annotation
+        return root
+    annotation: Any = root.model_fields[location[0]].annotation
     section: type[Section] = getattr(annotation, "__args__", (annotation,))[-1]
     return section

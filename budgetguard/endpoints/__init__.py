@@ -30,7 +30,14 @@ FREE = (
     *("files", "agents", "agents/*", "skills", "skills/*", "skills/*/versions", "vaults", "vaults/**"),
     # OpenAI
     *("moderations", "responses/input_tokens", "uploads", "uploads/**", "conversations", "conversations/**"),
-    *("responses/*/cancel", "batches/*/cancel", "chat/completions/*", "organization/**", "projects/*/roles"),
+    *(
+        "responses/*/cancel",
+        "batches/*/cancel",
+        "chat/completions/*",
+        "organization",
+        "organization/**",
+        "projects/*/roles",
+    ),
     *("projects/*/roles/*", "projects/*/groups/*/roles", "projects/*/users/*/roles"),
     *("webhook_endpoints", "webhook_endpoints/**", "assistants", "assistants/*", "threads", "threads/*"),
     *("threads/*/messages", "threads/*/messages/*", "threads/*/runs/*", "threads/*/runs/*/cancel"),

@@ -4,7 +4,7 @@ import re
 from typing import Any, ClassVar, NamedTuple
 
 from budgetguard.config import Config
-from budgetguard.errors import Unbounded
+from budgetguard.errors import Refused, Unbounded
 from budgetguard.ledger.admission import Ask
 from budgetguard.money import NANO
 from budgetguard.pricing import Model, Pass, Prices, Usage, Vendor
@@ -84,6 +84,7 @@ class Endpoint:
     bound_is_slow = False
     reads_body: ClassVar[bool] = True
     is_free = False  # a request that turns out to spend nothing
+    overruled: Refused | None = None
     fixed_hold = 0  # nano-dollars that were worked out before
     default_model: ClassVar[str | None] = None
 
@@ -128,7 +129,17 @@ class Endpoint:
         return self.site.prices.model(self.site.vendor.name, name)
 
     def need_ceiling(self, name: str, *, is_tool: bool = True) -> None:
-        self.ceilings[name] = self.site.prices.ceiling(name, is_tool=is_tool)
+        try:
+            self.ceilings[name] = self.site.prices.ceiling(name, is_tool=is_tool)
+        except Unbounded as refusal:
+            self.ceilings[name] = 0
+            self.refuse(refusal)
+
+    def refuse(self, refusal: Refused) -> None:
+        """For a request that can be metered all the same, as it is in shadow mode."""
+        if self.site.config.mode == "enforce":
+            raise refusal
+        self.overruled = refusal
 
     def ask(self, passes: list[Pass], *, may_lower: bool) -> Ask:
         fixed, per_token = (self.fixed_hold + sum(self.ceilings.values())) * NANO, 0

@@ -82,7 +82,6 @@ class Admission:
         earlier = self._earlier(tx)
         if earlier and earlier.state != "released":
             return self._decision or Admitted(copy.copy(earlier), self.ask.units)
-        task_tree.store(tx, self.lineage)
         # If the clock steps back, the operation still belongs to the windows that are open.
         moment = max(tx.now, account_of(tx, SERVICE, self.record.currency, tx.now).windows["hourly"].start)
         try:
@@ -123,7 +122,7 @@ class Admission:
         budgets: list[Budget] = []
         unattributed = set(tx.config.required_identities)
         for scope in scopes_of(record):
-            caps = caps_of(tx, scope)
+            caps = caps_of(tx, scope, self.lineage)
             if scope.kind in unattributed and (caps or _is_covered(tx, scope)):
                 unattributed.remove(scope.kind)
             if not caps:
@@ -192,6 +191,7 @@ class Admission:
         amount = self.ask.amount(0)
         if self.record.kind != "purchase" or not approvals.needs_approval(tx, self.record, amount):
             return None
+        task_tree.store(tx, self.lineage)  # the approver may want to see it
         return approvals.granted_for(
             tx, self.record, amount, min((b.window.end for b in budgets), default=NEVER)
         )
@@ -205,11 +205,14 @@ class Admission:
         steps: list[Note] | None = None,
         approval: Approval | None = None,
     ) -> Admitted:
+        task_tree.store(tx, self.lineage)  # only now, so that a flood of refusals stores nothing
         record = copy.copy(self.record)  # ours must stay as it is, should the transaction be retried
         record.details = dict(record.details)
         record.entries = earlier.entries if earlier else 0
         record.reserved_at, record.day = moment, local_day(moment, tx.config.timezone)
         record.hold, due_at = self.ask.amount(decision.units), tx.now + self.timeout
+        if self.ask.units:  # so that history can be replayed against other caps
+            record.details["ask"] = self.ask[:5]
         if decision.overruled:
             record.details["would_refuse"] = type(decision.overruled).__name__
         if approval:

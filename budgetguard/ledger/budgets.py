@@ -73,10 +73,15 @@ class Budget(NamedTuple):
         )
 
 
-def caps_of(tx: Transaction, scope: Scope) -> Caps:
-    """The caps in force: those set at run time win over the file's, or the task's own."""
+def caps_of(tx: Transaction, scope: Scope, lineage: tuple[TaskNode, ...] = ()) -> Caps:
+    """The caps in force: those set at run time win over the file's, or the task's own.
+
+    `lineage` supplies tasks that may not be stored yet.
+    """
     if scope.kind == "task":
-        node = tx.get(TaskNode, scope.name)
+        node = next((node for node in lineage if node.key == scope.name), None) or tx.get(
+            TaskNode, scope.name
+        )
         caps = {("total", currency): cap for currency, cap in node.caps.items()} if node else _NO_CAPS
     else:
         section = tx.config.budget_for(scope.kind, scope.name)

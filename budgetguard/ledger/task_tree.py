@@ -49,8 +49,9 @@ def limit_reached(node: TaskNode, limit: str, detail: str = "") -> LimitExceeded
 def refuse_if_out_of_time(tx: Transaction, lineage: Lineage) -> None:
     for node in lineage:
         if "max_seconds" in node.limits:
-            started_at = (tx.get(TaskNode, node.key) or node).created_at
-            if tx.now - started_at >= node.limits["max_seconds"]:
+            stored = tx.get(TaskNode, node.key)
+            elapsed = tx.now - stored.created_at if stored else time.time() - node.created_at
+            if elapsed >= node.limits["max_seconds"]:
                 raise limit_reached(node, "max_seconds")
 
 

@@ -197,8 +197,9 @@ class Task:
 
     def _leave(self, *, failed: bool) -> None:
         def close(tx: Transaction) -> None:
-            task_tree.store(tx, self._lineage)
-            task_tree.set_state(tx, self._key, "failed" if failed else "done")
+            if tx.get(TaskNode, self._lineage[0].key):  # a tree that never spent leaves no rows
+                task_tree.store(tx, self._lineage)
+                task_tree.set_state(tx, self._key, "failed" if failed else "done")
 
         if _limits_children(self._lineage[:-1]):
             self._renew_slot()
