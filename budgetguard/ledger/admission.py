@@ -7,7 +7,7 @@ and the decision and the hold are one transaction.
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -67,6 +67,7 @@ class Admission:
     as_asked_only: bool = False  # answer None if it does not fit, for the caller can tighten its ask
     withdrawn: bool = False
     may_have_committed: bool = False
+    clock: Callable[[], float] = time.monotonic  # of waiting; a replay brings its own
     _give_up_at: float | None = field(default=None, init=False)
     _finished_seen: tuple[str, int] | None = field(default=None, init=False)
     _decision: Admitted | None = field(default=None, init=False)
@@ -169,7 +170,7 @@ class Admission:
         if affordable >= ask.ample:
             return max(affordable // 2, ask.ample)
         if self._is_worth_waiting(short) and (until := self._wait_until(tightest)):
-            return NotYet(min(until, time.monotonic() + tightest.window.end - tx.now))
+            return NotYet(min(until, self.clock() + tightest.window.end - tx.now))
         if affordable >= ask.least:
             return affordable
         raise tightest.exceeded(tx, ask.amount(ask.least), ask.purpose)
@@ -182,7 +183,7 @@ class Admission:
         return tightest.may_come_back > 0 and all(b.available + b.may_come_back >= least for b in short)
 
     def _wait_until(self, budget: Budget) -> float | None:
-        now, finished = time.monotonic(), (budget.account.key, budget.account.finished)
+        now, finished = self.clock(), (budget.account.key, budget.account.finished)
         if self._give_up_at is None or (finished != self._finished_seen and self.record.kind != "purchase"):
             self._give_up_at, self._finished_seen = now + self.wait, finished
         return self._give_up_at if now < self._give_up_at else None
