@@ -81,7 +81,7 @@ class Guarded(Run):
     def _ask(self, proposal: Proposal) -> Ask:
         config, output, endpoint = self.tx.config, proposal.output, self._endpoint
         if output is None:
-            return Ask(proposal.fixed, ample=1)
+            return Ask(proposal.fixed)
         cap = config.default_output_tokens if output.cap is None else output.cap
         endpoint.cap, endpoint.thinking = min(cap, config.max_output_tokens or cap), output.thinking
         ask = endpoint.ask([], may_lower=output.may_lower and config.lower_to_fit)

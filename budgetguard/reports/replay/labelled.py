@@ -1,6 +1,8 @@
 """Proposals from a JSON Lines file, each labelled with what it really cost."""
 
 import functools
+import logging
+import unicodedata
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,6 +17,8 @@ from budgetguard.money import NANO, parse_money
 from budgetguard.reports.replay.proposals import MOST_PROPOSALS, News, Output, Proposal, own_task, task_node
 from budgetguard.spending import new_record
 from budgetguard.tasks import Payer
+
+log = logging.getLogger("budgetguard")
 
 _LONGEST_LINE = 10_000
 _LATEST = 10**10  # seconds since 1970; it also catches milliseconds
@@ -76,14 +80,26 @@ def read_proposals(path: Path, config: Config) -> list[Proposal]:
         raise ConfigError(f"{path}, line {number}: {error}") from None
     if not proposals:
         raise ConfigError(f"{path}: the file holds no proposals")
+    for field in ("tenant", "user", "cost_center"):
+        _warn_of_lookalikes(path, proposals, field)
     return proposals
+
+
+def _warn_of_lookalikes(path: Path, proposals: list[Proposal], field: str) -> None:
+    """Names are exact, as in the ledger, so a slip of spelling gets a budget of its own."""
+    spellings: dict[str, str] = {}
+    for name in filter(None, dict.fromkeys(getattr(proposal.record, field) for proposal in proposals)):
+        first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(" \t."), name)
+        if first != name:
+            log.warning("%s: %s %a and %a look alike, but have separate budgets", path, field, first, name)
+            return
 
 
 def _parse(text: str) -> Line:
     try:
         return _decode(text)
     except msgspec.ValidationError as error:
-        raise ValueError(str(error).replace("`$.", "`")) from None
+        raise ValueError(str(error).replace("`$.", "`")[:200]) from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"{error}; write one whole JSON object on each line") from None
 
