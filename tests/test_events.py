@@ -156,3 +156,10 @@ def test_shadow_mode_goes_on_without_its_ledger(make_guard, gpt, tmp_path):
     guard = make_guard(mode="shadow", ledger=tmp_path / "file" / "x.db", ledger_timeout_seconds=0)
     with guard.task(id="job"):
         assert chat(gpt(guard)).choices
+
+
+def test_shadow_mode_holds_all_that_an_unlowered_request_can_cost(make_guard, gpt, provider):
+    guard, provider.reply = make_guard(mode="shadow", service={"total": "$0.2"}), Reply(output_tokens=40_000)
+    chat(gpt(guard), max_tokens=40_000)
+    [record] = records(guard)
+    assert not record.overrun and "would_refuse" not in record.details

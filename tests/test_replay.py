@@ -13,7 +13,8 @@ from budgetguard.cli import locate
 from budgetguard.cli.replay import replay as command
 from budgetguard.config import load_config
 from budgetguard.ledger import transitions
-from budgetguard.ledger.admission import Admission, Ask
+from budgetguard.ledger.admission import Admission
+from budgetguard.ledger.asks import Ask
 from budgetguard.ledger.schema import TABLES, Record
 from budgetguard.money import NANO
 from budgetguard.reports.replay import guarded, history, labelled, read_history, read_proposals, replay

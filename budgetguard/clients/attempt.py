@@ -127,7 +127,7 @@ class Attempt(Outcome):
         )
         self.job_seconds = endpoint.job_seconds
         self._spending, self._endpoint, self._wire, self._sending = spending, endpoint, wire, sending
-        self._shortage = admitted.shortage if spending.config.mode == "enforce" else None
+        self._shortage = admitted.shortage
 
     async def settle(self, usage: Usage) -> None:
         await super().settle(usage)

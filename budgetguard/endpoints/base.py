@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from budgetguard.config import Config
 from budgetguard.errors import Refused, Unbounded
-from budgetguard.ledger.admission import Ask
+from budgetguard.ledger.asks import Ask
 from budgetguard.money import NANO
 from budgetguard.pricing import Model, Pass, Prices, Usage, Vendor
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from budgetguard.errors import BudgetExceeded, Cancelled, OperationConflict, Refused, Unattributed, Unbounded
 from budgetguard.ledger import approvals, task_tree
+from budgetguard.ledger.asks import Ask, Patience
 from budgetguard.ledger.budgets import Budget, account_of, caps_of
 from budgetguard.ledger.controls import refuse_if_stopped, switches_of
 from budgetguard.ledger.periods import local_day
@@ -21,29 +22,6 @@ from budgetguard.ledger.scopes import SERVICE, Scope, scopes_of
 from budgetguard.ledger.transaction import Transaction
 from budgetguard.ledger.transitions import move, sweep
 from budgetguard.ledger.writer import NotYet
-from budgetguard.money import NANO
-
-
-class Ask(NamedTuple):
-    """What an operation wants: a fixed part, and units (output tokens) of which it can do with fewer.
-
-    `fixed` and `unit_price` are in billionths of a nano-unit, because a token can cost less than one.
-    """
-
-    fixed: int
-    unit_price: int = 0
-    units: int = 0
-    ample: int = 0  # enough units to go ahead at once, without waiting for more money
-    least: int = 0
-    purpose: str = ""  # completes "cannot cover $1" when even the least does not fit
-
-    def amount(self, units: int) -> int:
-        return -(-(self.fixed + self.unit_price * units) // NANO)
-
-    def units_for(self, money: int) -> int:
-        """Negative if the money does not cover the fixed part."""
-        left = money * NANO - self.fixed
-        return left // self.unit_price if self.unit_price else self.units if left >= 0 else -1
 
 
 class Admitted(NamedTuple):
@@ -68,8 +46,7 @@ class Admission:
     withdrawn: bool = False
     may_have_committed: bool = False
     clock: Callable[[], float] = time.monotonic  # of waiting; a replay brings its own
-    _give_up_at: float | None = field(default=None, init=False)
-    _finished_seen: tuple[str, int] | None = field(default=None, init=False)
+    _patience: Patience | None = field(default=None, init=False)
     _decision: Admitted | None = field(default=None, init=False)
 
     def reads(self) -> Iterator[tuple[type[Row], str]]:
@@ -83,6 +60,8 @@ class Admission:
         earlier = self._earlier(tx)
         if earlier and earlier.state != "released":
             return self._decision or Admitted(copy.copy(earlier), self.ask.units)
+        if self._patience and (not_yet := self._patience.go_on_waiting(tx)):
+            return not_yet
         # If the clock steps back, the operation still belongs to the windows that are open.
         moment = max(tx.now, account_of(tx, SERVICE, self.record.currency, tx.now).windows["hourly"].start)
         try:
@@ -98,7 +77,9 @@ class Admission:
                 raise
             return self._hold(tx, earlier, moment, Admitted(self.record, self.ask.units, overruled=refusal))
         shortage = None
-        if units < self.ask.units:
+        if tx.config.mode == "shadow":  # the request goes as it is
+            units = self.ask.units
+        elif units < self.ask.units:
             tightest = min(budgets, key=lambda budget: budget.available)
             shortage = tightest.exceeded(tx, self.ask.amount(self.ask.units), ", so the answer was cut short")
         return self._hold(
@@ -169,24 +150,14 @@ class Admission:
         affordable = ask.units_for(tightest.available)
         if affordable >= ask.ample:
             return max(affordable // 2, ask.ample)
-        if self._is_worth_waiting(short) and (until := self._wait_until(tightest)):
-            return NotYet(min(until, self.clock() + tightest.window.end - tx.now))
+        self._patience = self._patience or Patience(
+            ask, self.wait, self.clock, is_purchase=self.record.kind == "purchase"
+        )
+        if not_yet := self._patience.wait_on(tx, tightest, enough=ask.amount(min(wanted, ask.ample))):
+            return not_yet
         if affordable >= ask.least:
             return affordable
         raise tightest.exceeded(tx, ask.amount(ask.least), ask.purpose)
-
-    def _is_worth_waiting(self, short: list[Budget]) -> bool:
-        if self.record.kind == "purchase":  # it waits as long as it was told to: someone may raise the cap
-            return True
-        least = self.ask.amount(self.ask.least)
-        tightest = min(short, key=lambda budget: budget.available)
-        return tightest.may_come_back > 0 and all(b.available + b.may_come_back >= least for b in short)
-
-    def _wait_until(self, budget: Budget) -> float | None:
-        now, finished = self.clock(), (budget.account.key, budget.account.finished)
-        if self._give_up_at is None or (finished != self._finished_seen and self.record.kind != "purchase"):
-            self._give_up_at, self._finished_seen = now + self.wait, finished
-        return self._give_up_at if now < self._give_up_at else None
 
     def _approval(self, tx: Transaction, budgets: list[Budget]) -> Approval | None:
         amount = self.ask.amount(0)

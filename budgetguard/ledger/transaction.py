@@ -40,6 +40,7 @@ class Transaction:
         self.notices: list[Notice] = []
         self.rows: RowCache = defaultdict(dict) if rows is None else rows
         self.swept = False
+        self.controls = 0  # the head's count of changes to caps and stops
         self._dialect, self._cursor = dialect, cursor
 
     def get(self, row_type: type[R], key: str) -> R | None:

@@ -178,7 +178,7 @@ class Writer:
             self._announce(notice)
         for job, outcome in zip(batch, outcomes, strict=True):
             if isinstance(outcome, NotYet):
-                job.outcome = outcome
+                job.outcome, job.reads = outcome, tuple
                 self._waiting.append(job)
             else:
                 self._unfinished.discard(job)
@@ -200,6 +200,7 @@ class Writer:
             token, controls, now = dialect.begin(cursor, durable=any(job.durable for job in jobs))
             self._drop_stale_rows(token, controls)
             tx = Transaction(dialect, cursor, self._config, now, self._rows)
+            tx.controls = controls
             self._housekeep(tx)
             if len(jobs) > 1 or token != self._head.token:
                 tx.load(read for job in jobs for read in job.reads())

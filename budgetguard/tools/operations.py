@@ -9,7 +9,8 @@ from typing import Self
 from budgetguard.concurrency import BLOCKING, Runtime, finish
 from budgetguard.errors import OperationConflict, Refused
 from budgetguard.ledger import task_tree, transitions
-from budgetguard.ledger.admission import Admission, Ask
+from budgetguard.ledger.admission import Admission
+from budgetguard.ledger.asks import Ask
 from budgetguard.ledger.schema import Record, State
 from budgetguard.ledger.scopes import checked_name, new_id
 from budgetguard.ledger.transaction import Transaction

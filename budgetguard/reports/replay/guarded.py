@@ -10,7 +10,8 @@ from budgetguard.config import Config
 from budgetguard.endpoints.base import Endpoint, Site
 from budgetguard.errors import ConfigError, Refused
 from budgetguard.ledger import transitions
-from budgetguard.ledger.admission import Admission, Admitted, Ask
+from budgetguard.ledger.admission import Admission, Admitted
+from budgetguard.ledger.asks import Ask
 from budgetguard.ledger.schema import NEVER, Record
 from budgetguard.ledger.scopes import Scope
 from budgetguard.ledger.writer import NotYet
