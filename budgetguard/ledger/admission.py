@@ -81,7 +81,9 @@ class Admission:
             units = self.ask.units
         elif units < self.ask.units:
             tightest = min(budgets, key=lambda budget: budget.available)
-            shortage = tightest.exceeded(tx, self.ask.amount(self.ask.units), ", so the answer was cut short")
+            shortage = tightest.exceeded(
+                tx, self.ask.amount(self.ask.units), ", so the answer was cut short", self.lineage
+            )
         return self._hold(
             tx, earlier, moment, Admitted(self.record, units, bool(budgets), shortage), steps, approval
         )
@@ -142,7 +144,7 @@ class Admission:
             if budget.period == "per_call":  # nobody else shares it, and waiting cannot raise it
                 wanted = min(wanted, ask.units_for(budget.cap))
                 if wanted < ask.least:
-                    raise budget.exceeded(tx, ask.amount(ask.least), ask.purpose)
+                    raise budget.exceeded(tx, ask.amount(ask.least), ask.purpose, self.lineage)
         short = [budget for budget in short if budget.available < ask.amount(wanted)]
         if not short:
             return wanted
@@ -157,7 +159,7 @@ class Admission:
             return not_yet
         if affordable >= ask.least:
             return affordable
-        raise tightest.exceeded(tx, ask.amount(ask.least), ask.purpose)
+        raise tightest.exceeded(tx, ask.amount(ask.least), ask.purpose, self.lineage)
 
     def _approval(self, tx: Transaction, budgets: list[Budget]) -> Approval | None:
         amount = self.ask.amount(0)

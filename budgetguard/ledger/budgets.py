@@ -50,7 +50,11 @@ class Budget(NamedTuple):
         facts = vars(_balance(tx, self.scope, self.period, self.cap, self.account.currency, self.window))
         return {"budget": str(self.scope), **facts}
 
-    def exceeded(self, tx: Transaction, asked: int, purpose: str = "") -> BudgetExceeded:
+    def exceeded(
+        self, tx: Transaction, asked: int, purpose: str, lineage: tuple[TaskNode, ...]
+    ) -> BudgetExceeded:
+        node = _node_of(self.scope, lineage)
+        payer = f"task {node.name!r}" if node and node.name else self.scope
         facts, window = self.facts(tx), self.window
         cap, spent, held, unknown, amount = (
             Money(nanos, self.account.currency)
@@ -65,7 +69,7 @@ class Budget(NamedTuple):
             "" if self.period == "per_call" else f", with {spent} spent, {held} held and {unknown} unknown,"
         )
         return BudgetExceeded(
-            f"The {self.period.replace('_', '-')} cap of {cap} for {self.scope}{used}"
+            f"The {self.period.replace('_', '-')} cap of {cap} for {payer}{used}"
             f" cannot cover {amount}{purpose}",
             **facts,
             asked=to_decimal(asked),
@@ -79,9 +83,7 @@ def caps_of(tx: Transaction, scope: Scope, lineage: tuple[TaskNode, ...] = ()) -
     `lineage` supplies tasks that may not be stored yet.
     """
     if scope.kind == "task":
-        node = next((node for node in lineage if node.key == scope.name), None) or tx.get(
-            TaskNode, scope.name
-        )
+        node = _node_of(scope, lineage) or tx.get(TaskNode, scope.name)
         caps = {("total", currency): cap for currency, cap in node.caps.items()} if node else _NO_CAPS
     else:
         section = tx.config.budget_for(scope.kind, scope.name)
@@ -91,6 +93,13 @@ def caps_of(tx: Transaction, scope: Scope, lineage: tuple[TaskNode, ...] = ()) -
         return caps
     changes = {(c.period, c.currency): c.amount for c in control.caps if tx.now < c.until}
     return {slot: cap for slot, cap in (caps | changes).items() if cap is not None}
+
+
+def _node_of(scope: Scope, lineage: tuple[TaskNode, ...]) -> TaskNode | None:
+    for node in lineage if scope.kind == "task" else ():
+        if node.key == scope.name:
+            return node
+    return None
 
 
 def account_of(tx: Transaction, scope: Scope, currency: str, moment: float) -> Account:

@@ -163,6 +163,7 @@ class Note(Row):
 
 
 metadata = sa.MetaData()
+_KEYS = ("key", "parent", "task", "subject", "operation")
 _SCALARS: dict[Any, Any] = {str: sa.Text, int: sa.BigInteger, float: sa.Double, bool: sa.Boolean}
 
 
@@ -173,7 +174,7 @@ def _table(name: str, row: type[Row], *, fixed: tuple[str, ...] = ()) -> sa.Tabl
         nullable = type(None) in get_args(field.type)
         plain = get_args(field.type)[0] if nullable else field.type
         column_type = _SCALARS.get(str if get_origin(plain) is Literal else plain, sa.JSON)
-        if field.name == "key":  # byte order, so that a range of keys means the same everywhere
+        if field.name in _KEYS:  # byte order, so that a range of keys means the same everywhere
             column_type = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
         columns.append(sa.Column(field.name, column_type, nullable=nullable, primary_key=field.name == "key"))
     TABLES[row] = sa.Table(

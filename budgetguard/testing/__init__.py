@@ -154,7 +154,7 @@ class FakeProvider:
             return Sent.json(shapes.error(400, "two output caps"), 400)
 
         answer, (as_whole, as_events) = self._answer(route, body, reply), _SHAPES[route]
-        whole = as_whole(answer)
+        whole, request.cost = as_whole(answer), answer.cost
         if route == "responses" or body.get("store"):
             self._jobs.stored[f"{route}/{whole['id']}"] = whole
         if reply.status != 200:
@@ -179,8 +179,9 @@ class FakeProvider:
         written = wanted if reply.fault == "ignore_cap" else min([wanted, *caps])
         read, choices = reply.input_tokens or _count(body), body.get("n") or 1
         per_input, per_output = map(Decimal, self._rates[body["model"]])
+        cost = (read * per_input + written * choices * per_output) * share / 10**6
         with self._lock:
-            self.bill += (read * per_input + written * choices * per_output) * share / 10**6
+            self.bill += cost
             self._answers += 1
             answer = Answer(
                 str(self._answers),
@@ -191,6 +192,7 @@ class FakeProvider:
                 written < wanted,
                 reply.chunks,
                 choices=choices,
+                cost=cost,
             )
         if (
             reply.tool_arguments is not None

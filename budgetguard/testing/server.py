@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -18,6 +19,8 @@ class Received:
     path: str
     headers: dict[str, str]
     content: bytes
+    cost: Decimal = Decimal(0)
+    """What the provider billed for it, unless it is part of a batch."""
 
     @property
     def body(self) -> Any:

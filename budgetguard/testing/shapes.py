@@ -6,6 +6,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 Json = dict[str, Any]
@@ -22,6 +23,7 @@ class Answer:
     chunks: int
     tool: str | None = None  # then `text` is the call's arguments
     choices: int = 1
+    cost: Decimal = Decimal(0)
 
     def pieces(self) -> list[str]:
         size = -(-len(self.text) // self.chunks) or 1
