@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from budgetguard.errors import Unattributed
 from budgetguard.ledger import Ledger
 from budgetguard.memory import dialects
-from budgetguard.memory.schema import entries
+from budgetguard.memory.schema import IS_KEPT, entries
 from budgetguard.tasks import Task, current_payer, current_task
 
 T = TypeVar("T")
@@ -32,6 +32,10 @@ class Owner(NamedTuple):
     @property
     def key(self) -> str:
         return digest("owner", *self)
+
+    @property
+    def owns(self) -> sa.ColumnElement[bool]:
+        return (entries.c.owner == self.key) & IS_KEPT
 
     @property
     def lock(self) -> str:

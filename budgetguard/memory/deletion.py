@@ -45,11 +45,10 @@ def delete(connection: sa.Connection, now: float, *where: sa.ColumnElement[bool]
 
 def erase(ledger: Ledger, owner: Owner, *, with_evidence: bool = False) -> Erased:
     def work(connection: sa.Connection, now: float) -> Erased:
-        owned = (entries.c.owner == owner.key) & IS_KEPT
         deleted = delete(
-            connection, now, owned, sa.true() if with_evidence else entries.c.quarantined_at.is_(None)
+            connection, now, owner.owns, sa.true() if with_evidence else entries.c.quarantined_at.is_(None)
         )
-        return Erased(deleted, connection.execute(sa.select(sa.func.count()).where(owned)).scalar_one())
+        return Erased(deleted, connection.execute(sa.select(sa.func.count()).where(owner.owns)).scalar_one())
 
     erased = change(ledger, owner.lock, work)
     dialects.empty_log(ledger.database)

@@ -74,6 +74,11 @@ def _earliest(column: sa.Column[Any], entry: sa.ColumnElement[str]) -> sa.Scalar
     return holding.order_by(quarantines.c.at, quarantines.c.id).limit(1).scalar_subquery()
 
 
+def standing(ledger: Ledger) -> list[Quarantine]:
+    zone = ledger.config.timezone
+    return read(ledger, lambda connection, _: listed(connection, zone, quarantines.c.lifted_at.is_(None)))
+
+
 def listed(connection: sa.Connection, zone: tzinfo, *where: sa.ColumnElement[bool]) -> list[Quarantine]:
     kept = sa.select(sa.func.count()).select_from(holds).join(entries, entries.c.id == holds.c.entry)
     count = kept.where(holds.c.quarantine == quarantines.c.id, IS_KEPT).scalar_subquery()

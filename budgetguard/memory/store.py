@@ -97,7 +97,7 @@ class Memory:
         """Delete one of the owner's entries. False if the owner has no such entry."""
         ledger, id = self._ledger, checked_name("id", id)
         owner = current_caller(ledger).owner
-        owned = entries.c.id == id, entries.c.owner == owner.key, IS_KEPT
+        owned = entries.c.id == id, owner.owns
 
         def work(connection: sa.Connection, now: float) -> int:
             if connection.scalar(sa.select(entries.c.quarantined_at).where(*owned)) is not None:
@@ -113,7 +113,7 @@ class Memory:
         """All that is kept of the owner, oldest first, with quarantined entries marked as such."""
         caller = current_caller(self._ledger)
         self._read_and_sweep(lambda *_: None)
-        return self._hand_out(caller, lambda _: (entries.c.owner == caller.owner.key) & IS_KEPT)
+        return self._hand_out(caller, lambda _: caller.owner.owns)
 
     def erase(self) -> deletion.Erased:
         """Delete all of the owner's entries, except those in quarantine."""

@@ -11,7 +11,7 @@ from budgetguard.errors import LimitExceeded, OperationConflict, Refused
 from budgetguard.memory import deletion, dialects
 from budgetguard.memory.access import Caller, Owner, digest
 from budgetguard.memory.entry import TRUSTED_KIND, Entry, load
-from budgetguard.memory.schema import IS_KEPT, entries, links, quarantines, totals
+from budgetguard.memory.schema import entries, links, quarantines, totals
 from budgetguard.memory.words import terms_of
 
 
@@ -94,7 +94,7 @@ def _make_room(connection: sa.Connection, now: float, config: Config, owner: Own
 
     if limit_passed():
         is_expired = (entries.c.expires_at <= now) & entries.c.quarantined_at.is_(None)
-        deletion.delete(connection, now, entries.c.owner == owner.key, IS_KEPT, is_expired)
+        deletion.delete(connection, now, owner.owns, is_expired)
         if limit := limit_passed():
             raise _limit_reached(config, owner, limit, "forget some entries")
 
