@@ -59,7 +59,7 @@ def test_overlapping_quarantines_are_lifted_one_by_one(guard):
     assert (memory.lift(first.id), recalled(guard)) == (1, ["second", "first"])
 
 
-def test_a_quarantined_source_or_task_writes_no_more(guard):
+def test_a_quarantined_source_or_task_writes_no_more(guard, monkeypatch):
     memory, other = Memory(guard), {"tenant": "other", "user": "ann"}
     for owner in (ANN, other):
         with guard.task(**owner):
@@ -80,6 +80,7 @@ def test_a_quarantined_source_or_task_writes_no_more(guard):
         assert texts(memory.recall()) == ["parent's"]
         memory.lift(by_source.id), memory.lift(by_task.id)
         note(memory, source="evil")
+    monkeypatch.setattr("budgetguard.memory.quarantine._PAGE", 2)
     assert memory.quarantine(task=parent.id, reason="test").entries == 3
 
 

@@ -1,5 +1,6 @@
 """Hiding entries, with all that was derived from them, and bringing them back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from typing import Any
@@ -10,8 +11,10 @@ from budgetguard.errors import ConfigError
 from budgetguard.ledger import Ledger
 from budgetguard.ledger.schema import tasks
 from budgetguard.memory.access import digest, read
-from budgetguard.memory.dialects import as_reference
+from budgetguard.memory.dialects import as_reference, upsert
 from budgetguard.memory.schema import IS_KEPT, entries, holds, links, quarantines
+
+_PAGE = 500
 
 
 @dataclass(frozen=True)
@@ -109,33 +112,35 @@ def held_by(quarantine: str) -> sa.Select[Any]:
 def impose(connection: sa.Connection, now: float, id: str, of: str, target: str, **terms: str | None) -> None:
     if connection.scalar(sa.select(quarantines.c.id).where(quarantines.c.id == id)):
         return  # a commit's reply was lost
-    named = _named(connection, of, target)
-    if terms["tenant"] is not None:
-        named &= entries.c.tenant == terms["tenant"]
     row = {"id": id, "of": of, "target": target, "digest": digest(of, target), "at": now}
     connection.execute(quarantines.insert(), row | terms)
-    found = with_derived(named).add_columns(sa.literal(id))
-    connection.execute(holds.insert().from_select(["entry", "quarantine"], found))
+    in_tenant = sa.true() if terms["tenant"] is None else entries.c.tenant == terms["tenant"]
+    for named in _named(connection, of, target):
+        # Without a WHERE, SQLite would take the ON CONFLICT for part of a join.
+        found = with_derived(named, in_tenant).add_columns(sa.literal(id)).where(sa.true())
+        hold = upsert(connection, holds).from_select(["entry", "quarantine"], found)
+        connection.execute(hold.on_conflict_do_nothing())
     newly_held = entries.c.id.in_(held_by(id)), entries.c.quarantined_at.is_(None)
     connection.execute(entries.update().where(*newly_held).values(quarantined_at=now))
 
 
-def _named(connection: sa.Connection, of: str, target: str) -> sa.ColumnElement[bool]:
+def _named(connection: sa.Connection, of: str, target: str) -> list[sa.ColumnElement[bool]]:
+    """Conditions that together match the entries that a quarantine names."""
     if of == "source":  # which may be barred before it has written anything
-        return entries.c.source_digest == digest(of, target)
-    named = entries.c.id == target
-    known: sa.ColumnElement[bool] = sa.exists().where(named)
-    if of == "task":
-        tree = sa.select(tasks.c.key).where(tasks.c.key == target).cte("tree", recursive=True, nesting=True)
-        tree = tree.union_all(
-            sa.select(tasks.c.key).join(tree, tasks.c.parent == as_reference(connection, tree.c.key))
-        )
-        own = sa.select(sa.literal(target))  # the ledger may have pruned the task
-        named = entries.c.task.in_(sa.union_all(sa.select(sa.select(tree).subquery()), own))
-        known = sa.exists().where(tasks.c.key == target) | sa.exists().where(entries.c.task == target)
-    if not connection.scalar(sa.select(known)):
+        return [entries.c.source_digest == digest(of, target)]
+    if of == "task" and (subtree := _subtree(connection, target)):
+        return [entries.c.task.in_(subtree[i : i + _PAGE]) for i in range(0, len(subtree), _PAGE)]
+    named = entries.c["id" if of == "entry" else "task"] == target  # the ledger may have pruned the task
+    if not connection.scalar(sa.select(sa.exists().where(named))):
         raise ConfigError(f"There is no {of} {target!r} in the ledger")
-    return named
+    return [named]
+
+
+def _subtree(connection: sa.Connection, task: str) -> Sequence[str]:
+    """Fetched apart, for PostgreSQL would overestimate it and scan every entry."""
+    tree = sa.select(tasks.c.key).where(tasks.c.key == task).cte("tree", recursive=True)
+    children = sa.select(tasks.c.key).join(tree, tasks.c.parent == as_reference(connection, tree.c.key))
+    return connection.scalars(sa.select(tree.union_all(children))).all()
 
 
 def lift(connection: sa.Connection, now: float, id: str, by: str | None) -> int:
