@@ -32,11 +32,6 @@ def upsert(connection: sa.Connection, table: sa.Table) -> Any:
     return (sqlite if _is_sqlite(connection) else postgresql).insert(table)
 
 
-def as_reference(connection: sa.Connection, key: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
-    """A key in the collation of the ledger's columns that refer to it, so that their index applies."""
-    return key if _is_sqlite(connection) else key.collate("default")
-
-
 def with_terms(connection: sa.Connection, query: sa.Select[Any], terms: Iterable[str]) -> sa.Select[Any]:
     """Narrow a query of entries to those with any of the terms, and add their number as `hits`."""
     terms = list(terms)

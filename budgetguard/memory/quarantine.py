@@ -11,7 +11,7 @@ from budgetguard.errors import ConfigError
 from budgetguard.ledger import Ledger
 from budgetguard.ledger.schema import tasks
 from budgetguard.memory.access import digest, read
-from budgetguard.memory.dialects import as_reference, upsert
+from budgetguard.memory.dialects import upsert
 from budgetguard.memory.schema import IS_KEPT, entries, holds, links, quarantines
 
 _PAGE = 500
@@ -139,7 +139,7 @@ def _named(connection: sa.Connection, of: str, target: str) -> list[sa.ColumnEle
 def _subtree(connection: sa.Connection, task: str) -> Sequence[str]:
     """Fetched apart, for PostgreSQL would overestimate it and scan every entry."""
     tree = sa.select(tasks.c.key).where(tasks.c.key == task).cte("tree", recursive=True)
-    children = sa.select(tasks.c.key).join(tree, tasks.c.parent == as_reference(connection, tree.c.key))
+    children = sa.select(tasks.c.key).join(tree, tasks.c.parent == tree.c.key)
     return connection.scalars(sa.select(tree.union_all(children))).all()
 
 

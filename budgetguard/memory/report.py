@@ -13,7 +13,6 @@ from budgetguard.ledger import Ledger
 from budgetguard.ledger.schema import Record, entries_within, journal, operations, select_rows, tasks
 from budgetguard.ledger.transaction import decode_rows
 from budgetguard.memory.access import read
-from budgetguard.memory.dialects import as_reference
 from budgetguard.memory.entry import Entry, load
 from budgetguard.memory.quarantine import held_by, with_derived
 from budgetguard.memory.schema import IS_KEPT, entries, quarantines, reads
@@ -99,14 +98,14 @@ def _paid_afterwards(
     first = sa.select(reads.c.task.label("reader"), sa.func.min(reads.c.first_at).label("at"), reads.c.task)
     tree = first.where(reads.c.entry.in_(ids)).group_by(reads.c.task).cte("tree", recursive=True)
     children = sa.select(tree.c.reader, tree.c.at, tasks.c.key)
-    tree = tree.union_all(children.join(tree, tasks.c.parent == as_reference(connection, tree.c.task)))
+    tree = tree.union_all(children.join(tree, tasks.c.parent == tree.c.task))
     sent_later = sa.exists().where(
         entries_within(operations.c.key), journal.c.action == "submitted", journal.c.at >= tree.c.at
     )
     query = (
         select_rows(Record)
         .add_columns(tree.c.reader)
-        .join_from(operations, tree, operations.c.task == as_reference(connection, tree.c.task))
+        .join_from(operations, tree, operations.c.task == tree.c.task)
         .where((operations.c.reserved_at >= tree.c.at) | sent_later)
         .order_by(operations.c.reserved_at)
     )
