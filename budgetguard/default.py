@@ -3,7 +3,7 @@
 import threading
 from typing import Any, cast
 
-from budgetguard.clients.exchange import Binding
+from budgetguard.clients.planning import Binding
 from budgetguard.guard import Guard, Interface
 from budgetguard.tools.admin import Admin
 

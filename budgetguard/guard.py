@@ -6,7 +6,7 @@ from datetime import date
 from typing import Any, Literal, TypeVar, Unpack
 
 from budgetguard.clients import everywhere, quotes, seam
-from budgetguard.clients.exchange import Binding
+from budgetguard.clients.planning import Binding
 from budgetguard.concurrency import BLOCKING, finish
 from budgetguard.config import EventName, Limits, Period, load_config, validate
 from budgetguard.config.loading import Source

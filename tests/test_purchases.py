@@ -341,3 +341,13 @@ def test_a_bulk_resolution_is_all_or_none(guard):
         with pytest.raises(OperationConflict):
             guard.admin.release(unknown.id, other, by="ops", reason="bulk")
     assert used(guard.balance()) == (2, 0, 1)
+
+
+def test_a_released_operation_is_admitted_again_for_the_task_that_asks(guard):
+    with guard.task() as first:
+        guard.reserve("order", 5).release()
+    with guard.task() as second:
+        order = guard.reserve("order", 5).submit().settle(4)
+    assert (first.balance().spent, second.balance().spent) == (0, 4)
+    assert [item.id for item in guard.trace(second.id).operations] == [order.id]
+    assert len(guard.trace(order.id).journal) == 5 and guard.audit().ok

@@ -37,7 +37,7 @@ def scan(api, pieces):
     reader = {"chat": ChatReader, "responses": ResponsesReader, "messages": MessagesReader}[api]()
     reader.hides_usage = True
     scanner = EventScanner(reader)
-    shown = b"".join(map(scanner.feed, pieces))
+    shown = b"".join(piece if scanner.is_plain(piece) else scanner.feed(piece) for piece in pieces)
     scanner.end()
     usage = reader.usage()
     return shown + scanner.flush(), usage and {unit: n for unit, n in usage.parts[0].counts.items() if n}
@@ -231,7 +231,8 @@ def test_draining_settles_a_stopped_stream_exactly(make_guard, gpt, provider, ho
             next(stream := chat(gpt(guard), stream=True))
             stream.close() if how == "close" else None
         del stream
-        await asyncio.to_thread(eventually, lambda: (gc.collect(), states(guard) != ["submitted"])[1])
+        gc.collect()
+        await asyncio.to_thread(eventually, lambda: states(guard) != ["submitted"])
 
     asyncio.run(stop())
     assert used(guard.balance()) == (provider.bill, 0, 0)

@@ -2,10 +2,10 @@
 
 import contextlib
 import hashlib
-from typing import NamedTuple
 
 from budgetguard.clients.counting import count_input
 from budgetguard.clients.outcomes import Outcome
+from budgetguard.clients.planning import Plan
 from budgetguard.clients.wire import Sending, Wire, is_signed
 from budgetguard.concurrency import finish, start_thread
 from budgetguard.config import model_family
@@ -18,19 +18,9 @@ from budgetguard.ledger.schema import Note, Record
 from budgetguard.ledger.transaction import Notice, Transaction
 from budgetguard.pricing import Usage
 from budgetguard.spending import Hold, Spending, Step, new_record
-from budgetguard.tasks import Payer
 
 _NO_TIMEOUT = 3600.0  # stands in where the client has none
 _WORTH_SHRINKING = 4  # a lost call's input is counted unless its output cap is this many times larger
-
-
-class Plan(NamedTuple):
-    """A capped request that is ready to be bounded."""
-
-    endpoint: Endpoint
-    payer: Payer
-    provider: str
-    content: bytes | None  # the body as it was when the plan was made
 
 
 async def admit(

@@ -7,7 +7,7 @@ from typing import Any
 
 import wrapt
 
-from budgetguard.clients.exchange import Binding
+from budgetguard.clients.planning import Binding
 from budgetguard.clients.sdks import OLDEST
 from budgetguard.clients.seam import GuardedHttp, attach, binding_of
 

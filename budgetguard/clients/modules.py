@@ -6,7 +6,7 @@ from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
-from budgetguard.clients.exchange import Binding
+from budgetguard.clients.planning import Binding
 from budgetguard.clients.seam import attach, drop_in
 
 _MODULE_SETTINGS = (

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import wrapt
 
-from budgetguard.clients.exchange import Binding, Exchange
+from budgetguard.clients.exchange import Exchange
+from budgetguard.clients.planning import Binding
 from budgetguard.clients.sdks import sdk_of
 from budgetguard.clients.wire import AsyncWire, Request, Response, Wire
 from budgetguard.concurrency import finish

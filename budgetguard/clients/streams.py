@@ -46,46 +46,40 @@ class _Relay:
     def __init__(
         self, source: Response, scanner: Scanner, outcome: Outcome, wire: Wire, flavour: Flavour
     ) -> None:
-        self._source, self._scanner, self._outcome, self._wire = source, scanner, outcome, wire
+        self._source, self.scanner, self._outcome, self._wire = source, scanner, outcome, wire
         self._flavour, self._spawn, self._pid = flavour, wire.spawner(), os.getpid()
         ledger, lineage = outcome.hold.ledger, outcome.hold.record.lineage
         is_live = outcome.is_live and ledger.config.mode == "enforce"
         self._drains = outcome.is_live and ledger.config.abandoned_streams == "drain"
-        self._next_chunk = wire.chunks(source, survive_cancellation=self._drains)
-        self._error: BaseException | None = None
+        self.chunks = wire.chunks(source, survive_cancellation=self._drains)
+        self.error: BaseException | None = None  # to raise once the caller has what came before it
         self._is_concluded = self._is_left = False
         _open.add(self)
         if lineage and is_live:
             ledger.watch.on_cancel(lineage, self._cancel)
 
-    async def pull(self) -> bytes:
-        """The next bytes for the caller, and b"" at the end."""
-        scanner = self._scanner
-        while not self._error:
-            if self._is_concluded:
-                return scanner.flush() or await self._next_chunk()
-            try:
-                chunk = await self._next_chunk()
-            except Exception as error:
-                self._error = self._error or error
-                await self._conclude(f"the stream broke: {type(error).__name__}")
-                if rest := scanner.flush():
-                    return rest
-                break
-            except BaseException as interruption:
-                if not (self._drains and isinstance(interruption, asyncio.CancelledError)):
-                    self._give_up("the caller was cancelled")
-                raise
-            if self._error:
-                break
-            data = scanner.feed(chunk)
-            if not chunk:
-                scanner.end()
-            if scanner.reader.ended or not chunk:
-                await self._conclude("the stream ended without its usage")
-            if data:
-                return data
-        raise self._error
+    async def take(self, chunk: bytes | None) -> bytes:
+        """What the caller gets for a chunk, or with None for the end of the body."""
+        if self.error:
+            return b""
+        data = self.scanner.feed(chunk or b"")
+        if chunk is None:
+            self.scanner.end()
+        if chunk is None or self.scanner.reader.ended:
+            await self._conclude("the stream ended without its usage")
+            return data if self.error else data + self.scanner.flush()
+        return data
+
+    async def fail(self, error: BaseException) -> bytes:
+        """Record why reading stopped. Returns the bytes that came before it."""
+        if isinstance(error, Exception):
+            self.error = self.error or error
+            await self._conclude(f"the stream broke: {type(error).__name__}")
+            return self.scanner.flush()
+        is_stop_button = self._drains and isinstance(error, asyncio.CancelledError) and not self._is_left
+        if not (is_stop_button or isinstance(error, GeneratorExit)):  # closing follows those
+            self._give_up("the caller was cancelled")
+        raise error
 
     async def close(self) -> None:
         if self._is_left:
@@ -108,8 +102,8 @@ class _Relay:
     async def _drain(self) -> None:
         try:
             with contextlib.suppress(Exception):
-                while not self._is_concluded and await self.pull():
-                    pass
+                if not self._is_concluded:
+                    await self._wire.exhaust(_Body(self._source.stream, self))
         finally:
             await self._finish()
 
@@ -123,7 +117,7 @@ class _Relay:
         if self._claim():
             await self._outcome.conclude(reason)
             if self._outcome.refusal:
-                self._error = self._flavour(self._outcome.refusal)
+                self.error = self._flavour(self._outcome.refusal)
 
     def _give_up(self, reason: str) -> None:
         if self._claim():
@@ -143,7 +137,7 @@ class _Relay:
         """Runs on the watcher's thread. Shutting the socket also wakes a reader that waits on it."""
         if self._is_concluded:
             return
-        self._error = self._flavour(refusal)
+        self.error = self._flavour(refusal)
         self._give_up("its task was cancelled")
         network = self._source.extensions.get("network_stream")
         if (
@@ -165,14 +159,30 @@ class _Body(wrapt.ObjectProxy[Any]):
         self._self_relay = relay
 
     def __iter__(self) -> Iterator[bytes]:
-        pull = self._self_relay.pull
-        while chunk := finish(pull()):
-            yield chunk
+        relay, is_plain = self._self_relay, self._self_relay.scanner.is_plain
+        try:
+            for chunk in relay.chunks:
+                yield chunk if is_plain(chunk) else finish(relay.take(chunk))
+                if relay.error:
+                    break
+            yield finish(relay.take(None))
+        except BaseException as error:
+            yield finish(relay.fail(error))
+        if relay.error:
+            raise relay.error
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        pull = self._self_relay.pull
-        while chunk := await pull():
-            yield chunk
+        relay, is_plain = self._self_relay, self._self_relay.scanner.is_plain
+        try:
+            async for chunk in relay.chunks:
+                yield chunk if is_plain(chunk) else await relay.take(chunk)
+                if relay.error:
+                    break
+            yield await relay.take(None)
+        except BaseException as error:
+            yield await relay.fail(error)
+        if relay.error:
+            raise relay.error
 
     def close(self) -> None:
         finish(self._self_relay.close())

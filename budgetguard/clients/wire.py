@@ -5,14 +5,13 @@ Requests and responses are typed loosely because OpenAI's SDK accepts both httpx
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, NamedTuple
 
 from budgetguard.concurrency import ASYNC, BLOCKING, finish, start_thread
 
 Request = Any
 Response = Any
-NextChunk = Callable[[], Awaitable[bytes]]
 
 _background: set[asyncio.Task[None]] = set()  # the loop keeps only weak references to its tasks
 
@@ -39,14 +38,13 @@ class Wire:
     async def close(self, response: Response) -> None:
         response.close()
 
-    def chunks(self, response: Response, *, survive_cancellation: bool) -> NextChunk:
-        """The decoded body, piece by piece, and then b""."""
-        chunks = response.iter_bytes()
+    def chunks(self, response: Response, *, survive_cancellation: bool) -> Any:
+        """An iterator over the decoded body."""
+        return response.iter_bytes() if _needs_decoding(response) else iter(response.stream)
 
-        async def next_chunk() -> bytes:
-            return next(chunks, b"")
-
-        return next_chunk
+    async def exhaust(self, stream: Any) -> None:
+        for _ in stream:
+            pass
 
     def spawner(self) -> Callable[[Callable[[], Coroutine[Any, Any, None]]], object]:
         """A function that any thread can call later, to run work where this client may be used."""
@@ -65,17 +63,13 @@ class AsyncWire(Wire):
     async def close(self, response: Response) -> None:
         await response.aclose()
 
-    def chunks(self, response: Response, *, survive_cancellation: bool) -> NextChunk:
-        chunks = response.aiter_bytes()
-        reading: asyncio.Future[bytes] | None = None
+    def chunks(self, response: Response, *, survive_cancellation: bool) -> Any:
+        chunks = response.aiter_bytes() if _needs_decoding(response) else aiter(response.stream)
+        return _Shielded(chunks) if survive_cancellation else chunks
 
-        async def shielded_chunk() -> bytes:
-            nonlocal reading
-            reading = reading or asyncio.ensure_future(anext(chunks, b""))
-            chunk, reading = await asyncio.shield(reading), None
-            return chunk
-
-        return shielded_chunk if survive_cancellation else lambda: anext(chunks, b"")
+    async def exhaust(self, stream: Any) -> None:
+        async for _ in stream:
+            pass
 
     def spawner(self) -> Callable[[Callable[[], Coroutine[Any, Any, None]]], object]:
         loop = asyncio.get_running_loop()
@@ -89,6 +83,25 @@ class AsyncWire(Wire):
                 loop.call_soon_threadsafe(start, work)
 
         return spawn
+
+
+class _Shielded(AsyncIterator[bytes]):
+    """A read goes on when its reader is cancelled, and the next reader gets its result."""
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._chunks = chunks
+        self._reading: asyncio.Future[bytes | None] | None = None
+
+    async def __anext__(self) -> bytes:
+        self._reading = self._reading or asyncio.ensure_future(anext(self._chunks, None))
+        chunk, self._reading = await asyncio.shield(self._reading), None
+        if chunk is None:
+            raise StopAsyncIteration
+        return chunk
+
+
+def _needs_decoding(response: Response) -> bool:
+    return bool(response.is_closed or "content-encoding" in response.headers)
 
 
 def with_body(request: Request, url: object = None, **body: Any) -> Request:

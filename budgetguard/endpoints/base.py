@@ -3,6 +3,8 @@
 import re
 from typing import Any, ClassVar, NamedTuple
 
+import msgspec
+
 from budgetguard.config import Config
 from budgetguard.errors import Refused, Unbounded
 from budgetguard.ledger.asks import Ask
@@ -30,7 +32,8 @@ class Site(NamedTuple):
 class Reader:
     """Reads one reply: a JSON body, or the events of a stream."""
 
-    marker: ClassVar[re.Pattern[bytes]] = re.compile(b".")  # finds the events that are worth parsing
+    # Finds the events that are worth parsing. It runs on every chunk, so start it with a literal.
+    marker: ClassVar[re.Pattern[bytes]] = re.compile(b"usage")
     is_lines: ClassVar[bool] = False  # the reply is JSON Lines
     is_in_status: bool = False  # success is all there is to know, so the body is left alone
 
@@ -93,7 +96,8 @@ class Endpoint:
         self.cap: int | None = None  # the output cap on the wire
         self.cap_source: str | None = None  # the setting that chose it, if the caller did not
         self.thinking = 0
-        self.is_edited = False
+        self.is_rewritten = False
+        self._added: Json = {}
         self.tools: list[str] = []  # those that run on the server
         self.ceilings: dict[str, int] = {}
         self.details: Json = {}
@@ -121,7 +125,16 @@ class Endpoint:
 
     def edit(self, field: str, value: Any) -> None:
         if self.body.get(field) != value:
-            self.body[field], self.is_edited = value, True
+            self.is_rewritten |= field in self.body and field not in self._added
+            self.body[field] = self._added[field] = value
+
+    def content(self) -> bytes:
+        """The body to send. Added fields are spliced in, which spares encoding a long prompt again."""
+        if self.is_rewritten or len(self._added) == len(self.body) or not self.raw.endswith(b"}"):
+            return msgspec.json.encode(self.body)
+        if not self._added:
+            return self.raw
+        return b"".join((memoryview(self.raw)[:-1], b",", msgspec.json.encode(self._added)[1:]))
 
     def priced(self, name: object) -> Model:
         if not isinstance(name, str) or not 0 < len(name) <= 256 or not name.isprintable():

@@ -140,7 +140,7 @@ class AnthropicBatch(_Batch):
         for request in entries(self.body, "requests"):
             self.manifest.add(messages.Messages, self.site, section(request, "params"), most_output)
         self.details["results"] = self.manifest.requests
-        self.is_edited = self.site.config.mode == "enforce"
+        self.is_rewritten = self.site.config.mode == "enforce"
 
     def reader(self) -> Reader:
         return AnthropicBatchReader()

@@ -14,7 +14,7 @@ from budgetguard.pricing import Pass, Usage
 
 
 class ChatReader(Reader):
-    marker = re.compile(rb'"(?:usage"\s*:\s*\{|finish_reason"\s*:\s*")|\[DONE\]')
+    marker = re.compile(rb'_(?:reason"\s*:\s*"|tokens")')  # a finish_reason that is set, or usage
 
     hides_usage = is_stored = reports_cost = False
     search_unit: str | None = None

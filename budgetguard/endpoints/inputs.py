@@ -47,7 +47,7 @@ class Inputs:
 
     def add(self, content: Any) -> None:
         for item in content if type(content) is list else (content,):
-            if type(item) is dict and not (len(item) == 2 and type(item.get("content")) is str):
+            if type(item) is dict and not (len(item) == 2 and type(item.get("content")) is str):  # plain text
                 self._add_item(item)
 
     def note_caching(self, item: Json) -> None:

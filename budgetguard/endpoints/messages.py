@@ -24,7 +24,7 @@ _STANDARD_REGIONS = (None, "global", "not_available")
 
 
 class MessagesReader(Reader):
-    marker = re.compile(rb'"message_(?:start|delta|stop)"')
+    marker = re.compile(rb'message_(?:start|delta|stop)"')
 
     _is_final = False
 
@@ -128,7 +128,7 @@ class Messages(Prompted):
             for tool in entries(self.body, "tools"):
                 if str(tool.get("type")).startswith(("web_search", "web_fetch", "advisor")):
                     tool["max_uses"] = min(most_calls, whole_number(tool, "max_uses", most_calls))
-                    self.is_edited = True
+                    self.is_rewritten = True
 
     def survey(self, inputs: Inputs, tools: list[Json]) -> None:
         body = self.body

@@ -68,7 +68,7 @@ class Prompted(Endpoint):
         for other in self.cap_fields:
             if other != field and other in self.body:
                 del self.body[other]
-                self.is_edited = True
+                self.is_rewritten = True
         self.edit(field, self.cap)
 
     # The input bound

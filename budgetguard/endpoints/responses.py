@@ -17,7 +17,7 @@ _CLIENT_TOOLS = ("computer", "computer_use_preview", "local_shell", "apply_patch
 
 
 class ResponsesReader(Reader):
-    marker = re.compile(rb'"response\.(?:completed|incomplete|failed)"|\[DONE\]')
+    marker = re.compile(rb'\.(?:completed|incomplete|failed)"')
 
     def read_event(self, event: Json) -> bool:
         self.reply = section(event, "response") or self.reply

@@ -21,6 +21,10 @@ class Scanner:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
 
+    def is_plain(self, chunk: bytes) -> bool:
+        """Whether a chunk can pass without being fed, as nearly all of a long answer can."""
+        return False
+
     def feed(self, chunk: bytes) -> bytes:
         """Returns what the caller should get now."""
         raise NotImplementedError
@@ -50,13 +54,17 @@ class EventScanner(Scanner):
         self._is_interesting = reader.marker.search
         self._is_first = True  # the first event names the reply and its tier
         self._last_was_shown = True
-        self._ended_in_return = False
+        self._ended_in_return = self._is_between_events = False
+
+    def is_plain(self, chunk: bytes) -> bool:
+        return self._is_between_events and chunk.endswith(b"}\n\n") and not self._is_interesting(chunk)
 
     def feed(self, chunk: bytes) -> bytes:
-        if not (
-            self._pending or self._is_first or self._ended_in_return or self._is_interesting(chunk)
-        ) and chunk.endswith(b"\n\n"):
-            return chunk
+        shown = self._split(chunk)
+        self._is_between_events = not (self._pending or self._is_first or self._ended_in_return)
+        return shown
+
+    def _split(self, chunk: bytes) -> bytes:
         shown = []
         if self._ended_in_return and chunk:  # an event ended between the two bytes of a line end
             self._ended_in_return = False
@@ -80,9 +88,8 @@ class EventScanner(Scanner):
         return b"".join(shown)
 
     def _passes(self, event: bytes) -> bool:
-        if not (self._is_first or self._is_interesting(event)) or not (
-            data := b"\n".join(_DATA.findall(event))
-        ):
+        is_wanted = self._is_first or self._is_interesting(event) or event.find(b"[DONE]") >= 0
+        if not is_wanted or not (data := b"\n".join(_DATA.findall(event))):
             return True
         if data.startswith(b"[DONE]"):
             self.reader.read_end()

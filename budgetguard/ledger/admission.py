@@ -20,7 +20,7 @@ from budgetguard.ledger.periods import local_day
 from budgetguard.ledger.schema import NEVER, Account, Approval, Control, Note, Record, Row, TaskNode, Window
 from budgetguard.ledger.scopes import SERVICE, Scope, scopes_of
 from budgetguard.ledger.transaction import Transaction
-from budgetguard.ledger.transitions import move, sweep
+from budgetguard.ledger.transitions import DROP_OPERATION, move, sweep
 from budgetguard.ledger.writer import NotYet
 
 
@@ -182,7 +182,9 @@ class Admission:
         task_tree.store(tx, self.lineage)  # only now, so that a flood of refusals stores nothing
         record = copy.copy(self.record)  # ours must stay as it is, should the transaction be retried
         record.details = dict(record.details)
-        record.entries = earlier.entries if earlier else 0
+        if earlier:  # admitted again, perhaps for another task; its journal goes on
+            record.entries = earlier.entries
+            tx.delete(Record, DROP_OPERATION, row=record.key)
         record.reserved_at, record.day = moment, local_day(moment, tx.config.timezone)
         record.hold, due_at = self.ask.amount(decision.units), tx.now + self.timeout
         if self.ask.units:  # so that history can be replayed against other caps

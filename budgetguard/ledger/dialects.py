@@ -26,6 +26,7 @@ class Dialect(ABC):
     engine: sa.Engine
     location: str  # safe to show: it has no password
     begin_read: str
+    keeps_own_token: bool  # else each commit must write a new one to the head
 
     def __init__(self) -> None:
         self._compiled: dict[sa.ClauseElement, Any] = {}
@@ -57,7 +58,11 @@ class Dialect(ABC):
 
     @abstractmethod
     def begin(self, cursor: Any, *, durable: bool) -> tuple[str, int, float]:
-        """Take the write lock. Returns the head's token, its count of controls, and the time."""
+        """Take the write lock. Returns the token, the head's count of controls, and the time."""
+
+    @abstractmethod
+    def token(self, cursor: Any) -> str:
+        """A value that changes when another connection commits."""
 
     @abstractmethod
     def commit(self, cursor: Any, changes: Changes) -> None: ...
@@ -83,6 +88,7 @@ class Dialect(ABC):
 
 class SQLite(Dialect):
     begin_read = "BEGIN"
+    keeps_own_token = True
 
     def __init__(self, path: Path, *, create: bool) -> None:
         super().__init__()
@@ -97,7 +103,7 @@ class SQLite(Dialect):
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
         )
-        self._read_head = str(sa.select(head.c.token, head.c.controls))
+        self._read_controls = str(sa.select(head.c.controls))
 
     def _connect(self) -> sqlite3.Connection:
         if self._create:
@@ -123,8 +129,11 @@ class SQLite(Dialect):
             cursor.execute("PRAGMA synchronous = FULL" if durable else "PRAGMA synchronous = NORMAL")
             self._synchronous = cursor, durable
         cursor.execute("BEGIN IMMEDIATE")
-        [(token, controls)] = cursor.execute(self._read_head).fetchall()
-        return token, controls, self.now(cursor)
+        [(controls,)] = cursor.execute(self._read_controls).fetchall()
+        return self.token(cursor), controls, self.now(cursor)
+
+    def token(self, cursor: Any) -> str:
+        return str(cursor.execute("PRAGMA data_version").fetchall())
 
     def commit(self, cursor: Any, changes: Changes) -> None:
         for row_type, rows in changes.items():
@@ -164,6 +173,7 @@ class PostgreSQL(Dialect):
     """Keeps no session state (prepared statements, settings, locks), so PgBouncer may pool by transaction."""
 
     begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+    keeps_own_token = False
 
     _CLOCK = "extract(epoch FROM clock_timestamp())::float8"
     # A worker that freezes while it has the lock is thrown out, in place of stopping the whole fleet.
@@ -197,6 +207,7 @@ class PostgreSQL(Dialect):
         )
         lock: Any = sa.select(head.c.token, head.c.controls, sa.text(self._CLOCK)).with_for_update()
         self._lock_head = f"{self._BEGIN}; {lock}"
+        self._read_token = str(sa.select(head.c.token))
 
     def exists(self) -> bool:
         return True
@@ -214,6 +225,9 @@ class PostgreSQL(Dialect):
             pass
         token, controls, now = cursor.fetchone()
         return token, controls, now
+
+    def token(self, cursor: Any) -> str:
+        return str(cursor.execute(self._read_token).fetchone()[0])
 
     def commit(self, cursor: Any, changes: Changes) -> None:
         texts = [self._upserts.get(row_type) or self._compile_upsert(row_type) for row_type in changes]

@@ -25,6 +25,7 @@ from budgetguard.ledger.schema import (
 )
 from budgetguard.ledger.scopes import SERVICE, scope, scopes_of
 from budgetguard.ledger.transaction import Transaction
+from budgetguard.ledger.transitions import DROP_OPERATION
 from budgetguard.ledger.writer import NotYet
 from budgetguard.money import USD
 
@@ -49,7 +50,6 @@ _OLD_LEAVES = (
     )
     .limit(_PAGE)
 )
-_DROP_OPERATION = operations.delete().where(operations.c.key == _KEY)
 _DROP_ENTRIES = journal.delete().where(entries_within(sa.cast(_KEY, sa.Text)))
 _DROP_TASK = tasks.delete().where(tasks.c.key == _KEY)
 _DROP_ACCOUNT = accounts.delete().where(accounts.c.key == _KEY)
@@ -68,7 +68,7 @@ def prune_calls(tx: Transaction, before: float, after: str) -> list[str]:
     for record in page:
         for payer in scopes_of(record):
             tx.save(account_of(tx, payer, record.currency, tx.now)).pruned += record.amount
-        tx.delete(Record, _DROP_OPERATION, row=record.key)
+        tx.delete(Record, DROP_OPERATION, row=record.key)
         tx.delete(Entry, _DROP_ENTRIES, row=record.key)
         if route := record.details.get("lookup"):
             tx.delete(Note, _DROP_NOTES, row=f"result:{route}")

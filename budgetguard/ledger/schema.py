@@ -21,7 +21,7 @@ class Row(msgspec.Struct, gc=False):
 
 
 class Head(Row):
-    """The single row that every write locks first, so writes happen one at a time on any database."""
+    """The single row that every write locks first on PostgreSQL, so writes take turns there as on SQLite."""
 
     token: str  # new with each commit: a process that finds its own can trust the rows it has cached
     controls: int  # counts changes to caps and stops
@@ -195,7 +195,7 @@ head = _table("head", Head)
 accounts = _table("accounts", Account, fixed=("kind", "name", "tenant", "currency"))
 controls = _table("controls", Control)
 tasks = _table("tasks", TaskNode, fixed=("parent", "created_at"))
-operations = _table("operations", Record)
+operations = _table("operations", Record, fixed=("task",))
 journal = _table("journal", Entry)
 days = _table("days", Day)
 approvals = _table("approvals", Approval)

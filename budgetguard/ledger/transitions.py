@@ -29,6 +29,7 @@ DUE = (
     .order_by(operations.c.due_at)
     .limit(_SWEEP_LIMIT)
 )
+DROP_OPERATION = operations.delete().where(operations.c.key == sa.bindparam("row"))
 
 
 def move(

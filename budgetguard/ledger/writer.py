@@ -15,14 +15,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import sqlalchemy as sa
 import tenacity
 
 from budgetguard.concurrency import Wake, Worker
 from budgetguard.config import Config
 from budgetguard.errors import BudgetGuardError
 from budgetguard.ledger.database import BACKOFF, DOWN_SECONDS, Database
-from budgetguard.ledger.schema import Control, Head, head
+from budgetguard.ledger.schema import Control, Head
 from budgetguard.ledger.transaction import Notice, Reads, RowCache, Transaction
 
 log = logging.getLogger("budgetguard")
@@ -30,7 +29,6 @@ log = logging.getLogger("budgetguard")
 LOOK_SECONDS = 0.25  # how often a process with waiters looks for other processes' commits
 _LARGEST_BATCH = 500
 _CACHED_ROWS = 4096
-_TOKEN = sa.select(head.c.token)
 
 
 @dataclass(slots=True)
@@ -205,9 +203,11 @@ class Writer:
             if len(jobs) > 1 or token != self._head.token:
                 tx.load(read for job in jobs for read in job.reads())
             outcomes = [_outcome(job, tx) for job in jobs]
-            self._head = Head("head", token, controls)
-            if tx.changes:
-                self._head = Head("head", os.urandom(8).hex(), controls + bool(tx.changes.get(Control)))
+            changes_controls = bool(tx.changes.get(Control))
+            if tx.changes and not dialect.keeps_own_token:
+                token = os.urandom(8).hex()
+            self._head = Head("head", token, controls + changes_controls)
+            if changes_controls or (tx.changes and not dialect.keeps_own_token):
                 tx.append(self._head)
             dialect.commit(cursor, tx.changes)
         except BaseException as error:
@@ -228,9 +228,7 @@ class Writer:
     def _changed_elsewhere(self) -> bool:
         try:
             with self._database.lock:
-                cursor = self._cursor or self._connect()
-                self._database.dialect.execute(cursor, _TOKEN, {})
-                return bool(cursor.fetchall() != [(self._head.token,)])
+                return self._database.dialect.token(self._cursor or self._connect()) != self._head.token
         except self._database.errors:
             return True
 
@@ -245,6 +243,7 @@ class Writer:
     def _disconnect(self) -> None:
         connection, self._connection, self._cursor = self._connection, None, None
         self._rows.clear()
+        self._head = Head("head", "", -1)
         if connection:
             with contextlib.suppress(*self._database.errors):
                 connection.rollback()
