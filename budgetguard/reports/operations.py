@@ -1,16 +1,15 @@
-"""Operations as people see them: one by one, in the queues, and as the trace of a task."""
+"""Finding operations: one by one, in the queues, and as the trace of a task."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta
-from decimal import Decimal
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
 
 import sqlalchemy as sa
 
+from budgetguard.config import model_family
 from budgetguard.errors import ConfigError
 from budgetguard.ledger import Ledger, controls
-from budgetguard.ledger.budgets import Balance, read_balance
+from budgetguard.ledger.budgets import read_balance
 from budgetguard.ledger.schema import (
     Account,
     Approval,
@@ -26,210 +25,197 @@ from budgetguard.ledger.schema import (
 )
 from budgetguard.ledger.scopes import scope, scopes_of, storable
 from budgetguard.ledger.task_tree import lineage_of
-from budgetguard.ledger.transaction import Transaction, decode_rows
-from budgetguard.money import USD, to_decimal
+from budgetguard.ledger.transaction import Transaction
+from budgetguard.money import to_decimal
+from budgetguard.reports.reading import R, Snapshot, local, read
+from budgetguard.reports.views import ApprovalView as ApprovalView
+from budgetguard.reports.views import JournalLine as JournalLine
+from budgetguard.reports.views import OperationView as OperationView
+from budgetguard.reports.views import TaskView as TaskView
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class JournalLine:
-    at: datetime
-    action: str
-    spent: Decimal
-    held: Decimal
-    unknown: Decimal
-    by: str | None
-    reason: str | None
+_SAME_AS_RECORD = (
+    *("kind", "name", "state", "basis", "currency", "provider", "model", "tenant", "user", "cost_center"),
+    *("task", "overrun", "assumed", "review", "details"),
+)
 
 
-@dataclass(frozen=True)
-class OperationView:
-    id: str
-    kind: str
-    name: str | None
-    state: str
-    basis: str
-    hold: Decimal
-    amount: Decimal
-    currency: str
-    provider: str | None
-    model: str | None
-    tenant: str | None
-    user: str | None
-    cost_center: str | None
-    task: str | None
-    owner: str | None
-    overrun: bool
-    assumed: bool
-    review: bool
-    reserved_at: datetime
-    age: timedelta
-    details: dict[str, Any]
-    journal: tuple[JournalLine, ...] = ()
+def waiting(now: float) -> sa.ColumnElement[bool]:
+    """A dead worker's operation turns unknown only at the next write, which a reader does not make."""
+    is_overdue = (operations.c.state == "submitted") & (operations.c.due_at <= now)
+    return operations.c.due_at.is_not(None) & (
+        (operations.c.state == "unknown") | operations.c.review | is_overdue
+    )
 
 
-@dataclass(frozen=True)
-class TaskView:
-    """A task with its subtree. Its balance includes its descendants; its operations are its own."""
-
-    id: str
-    name: str | None
-    parent: str | None
-    tenant: str | None
-    user: str | None
-    state: str
-    limits: dict[str, float]
-    created_at: datetime
-    balance: Balance
-    operations: tuple[OperationView, ...]
-    children: tuple["TaskView", ...]
-
-
-@dataclass(frozen=True)
-class ApprovalView:
-    id: str
-    operation: str
-    name: str
-    provider: str | None
-    tenant: str | None
-    user: str | None
-    task: str | None
-    maximum: Decimal
-    currency: str
-    requested_at: datetime
-    expires_at: datetime
-
-
-def queue(ledger: Ledger, *, tenant: str | None = None, limit: int | None = None) -> list[OperationView]:
+def queue(
+    ledger: Ledger,
+    *,
+    tenant: str | None = None,
+    provider: str | None = None,
+    model: str | None = None,
+    older_than: timedelta | None = None,
+    review: bool | None = None,
+    limit: int | None = None,
+) -> list[OperationView]:
     """What waits for evidence or a person, oldest first: unknown outcomes, and purchases above their hold."""
-    waits = operations.c.due_at.is_not(None) & ((operations.c.state == "unknown") | operations.c.review)
-    query = select_rows(Record).where(waits).order_by(operations.c.reserved_at).limit(limit)
-    if tenant is not None:
-        query = query.where(operations.c.tenant == storable(tenant))
 
-    def read(connection: sa.Connection) -> list[OperationView]:
-        tx = ledger.view(connection)
-        return [view_of(tx, record) for record in decode_rows(Record, connection.execute(query))]
+    def query(snapshot: Snapshot) -> list[OperationView]:
+        now = snapshot.tx.now
+        found = select_rows(Record).where(waiting(now), *named(tenant=tenant, provider=provider, model=model))
+        if older_than is not None:
+            found = found.where(operations.c.reserved_at <= now - older_than.total_seconds())
+        if review is not None:
+            found = found.where(operations.c.review == review)
+        records = snapshot.rows(Record, found.order_by(operations.c.reserved_at).limit(limit))
+        return [view_of(snapshot.tx, record) for record in records]
 
-    return _read(ledger, read)
+    return read(ledger, query)
 
 
-def pending_approvals(ledger: Ledger) -> list[ApprovalView]:
-    def read(connection: sa.Connection) -> list[ApprovalView]:
-        tx = ledger.view(connection)
-        is_live = (approvals.c.expires_at > tx.now) & (approvals.c.period_ends_at > tx.now)
-        query = (
-            select_rows(Approval)
-            .where(approvals.c.state == "requested", is_live)
-            .order_by(approvals.c.requested_at)
-        )
+def by_ids(ledger: Ledger, ids: Sequence[str]) -> list[OperationView]:
+    def query(snapshot: Snapshot) -> list[OperationView]:
+        snapshot.tx.load((Record, storable(id)) for id in ids)
+        records = {id: snapshot.tx.get(Record, storable(id)) for id in ids}
+        if missing := [id for id, record in records.items() if not record]:
+            raise ConfigError(f"There is no operation {missing[0]!r} in the ledger")
+        return [view_of(snapshot.tx, record) for record in records.values() if record]
+
+    return read(ledger, query)
+
+
+def named(**names: str | None) -> list[sa.ColumnElement[bool]]:
+    """Conditions on an operation's tenant, model and so on, which match as budgets and switches do."""
+    given = {column: storable(name) for column, name in names.items() if name is not None}
+    return [
+        sa.func.lower(operations.c.provider) == sa.func.lower(name)
+        if column == "provider"
+        else operations.c[column] == (model_family(name) if column == "model" else name)
+        for column, name in given.items()
+    ]
+
+
+def pending(now: float) -> sa.ColumnElement[bool]:
+    is_live = (approvals.c.expires_at > now) & (approvals.c.period_ends_at > now)
+    return (approvals.c.state == "requested") & is_live
+
+
+def pending_approvals(ledger: Ledger, *, limit: int | None = None) -> list[ApprovalView]:
+    def query(snapshot: Snapshot) -> list[ApprovalView]:
+        found = select_rows(Approval).where(pending(snapshot.tx.now)).order_by(approvals.c.requested_at)
         return [
             ApprovalView(
                 *(row.key, row.operation, row.name, row.provider, row.tenant, row.user, row.task),
-                *(to_decimal(row.maximum), row.currency, _local(tx, row.requested_at)),
-                _local(tx, min(row.expires_at, row.period_ends_at)),
+                *(to_decimal(row.maximum), row.currency, snapshot.local(row.requested_at)),
+                snapshot.local(min(row.expires_at, row.period_ends_at)),
             )
-            for row in decode_rows(Approval, connection.execute(query))
+            for row in snapshot.rows(Approval, found.limit(limit))
         ]
 
-    return _read(ledger, read)
+    return read(ledger, query)
 
 
 def journal_of(ledger: Ledger, subject: str) -> tuple[JournalLine, ...]:
     """The entries of an operation or approval, by id, or of a scope, by its key."""
-    return _read(ledger, lambda connection: _journal(connection, ledger.view(connection), subject))
+    return read(ledger, lambda snapshot: _journal(snapshot, subject))
 
 
-def trace(ledger: Ledger, id: str, *, with_operations: bool = True) -> TaskView | OperationView:
-    """All that a task and its descendants did, or the history of one operation."""
+def trace(
+    ledger: Ledger, id: str, *, with_operations: bool = True, limit: int | None = None
+) -> TaskView | OperationView:
+    """All that a task and its descendants did, or the history of one operation.
 
-    def read(connection: sa.Connection) -> TaskView | OperationView:
-        tx = ledger.view(connection)
+    `limit` bounds the descendants and operations together.
+    """
+
+    def query(snapshot: Snapshot) -> TaskView | OperationView:
+        tx = snapshot.tx
         if lineage := lineage_of(tx, storable(id)):
             is_cancelled = any(controls.stop_at(tx, scope("task", node.key)) for node in lineage[:-1])
-            return _task_view(connection, tx, lineage[-1], is_cancelled, with_operations)
+            return _Walk(snapshot, with_operations, limit).view(lineage[-1], is_cancelled)
         if record := tx.get(Record, storable(id)):
-            return view_of(tx, record, _journal(connection, tx, record.key))
+            return view_of(snapshot.tx, record, _journal(snapshot, record.key))
         raise ConfigError(f"There is no task or operation {id!r} in the ledger")
 
-    return _read(ledger, read)
+    return read(ledger, query)
+
+
+def recent_tasks(ledger: Ledger, limit: int | None) -> list[TaskView]:
+    """The newest root tasks, without their subtrees."""
+    # Ordering by the parent too lets PostgreSQL walk the index, where it would otherwise sort every root.
+    newest = tasks.c.parent.desc(), tasks.c.created_at.desc()
+    roots = select_rows(TaskNode).where(tasks.c.parent.is_(None)).order_by(*newest).limit(limit)
+
+    def query(snapshot: Snapshot) -> list[TaskView]:
+        walk = _Walk(snapshot, with_operations=False, room=0)
+        return walk.views(snapshot.rows(TaskNode, roots), is_cancelled=False)
+
+    return read(ledger, query)
+
+
+class _Walk:
+    """Reads subtrees until it has no room for more rows."""
+
+    def __init__(self, snapshot: Snapshot, with_operations: bool, room: int | None) -> None:
+        self._snapshot, self._with_operations, self._room = snapshot, with_operations, room
+        self._currencies = [account.currency for account in snapshot.service_accounts()]
+
+    def views(self, nodes: list[TaskNode], is_cancelled: bool) -> list[TaskView]:
+        scopes = [scope("task", node.key) for node in nodes]
+        self._snapshot.tx.load((Control, own.key) for own in scopes)
+        self._snapshot.tx.load((Account, own.account_key(c)) for own in scopes for c in self._currencies)
+        return [self.view(node, is_cancelled) for node in nodes]
+
+    def view(self, node: TaskNode, is_cancelled: bool) -> TaskView:
+        snapshot, tx, own = self._snapshot, self._snapshot.tx, scope("task", node.key)
+        is_cancelled = is_cancelled or bool(controls.stop_at(tx, own))
+        below = select_rows(TaskNode).where(tasks.c.parent == node.key).order_by(tasks.c.created_at)
+        done = select_rows(Record).where(operations.c.task == node.key).order_by(operations.c.reserved_at)
+        children, more_children = self._take(TaskNode, below)
+        records, more_records = self._take(Record, done) if self._with_operations else ([], False)
+        balance = read_balance(tx, own)
+        others = (
+            c for c in self._currencies if c != balance.currency and tx.get(Account, own.account_key(c))
+        )
+        return TaskView(
+            *(node.key, node.name, node.parent, node.tenant, node.user),
+            state="cancelled" if is_cancelled else node.state,
+            limits=node.limits,
+            created_at=snapshot.local(node.created_at),
+            balance=balance,
+            operations=tuple(view_of(snapshot.tx, r, _journal(snapshot, r.key)) for r in records),
+            children=tuple(self.views(children, is_cancelled)),
+            other_currencies=tuple(read_balance(tx, own, currency=currency) for currency in others),
+            is_cut=more_children or more_records,
+        )
+
+    def _take(self, row_type: type[R], query: sa.Select[Any]) -> tuple[list[R], bool]:
+        if self._room is None:
+            return self._snapshot.rows(row_type, query), False
+        found = self._snapshot.rows(row_type, query.limit(self._room + 1))
+        taken = found[: self._room]
+        self._room -= len(taken)
+        return taken, len(found) > len(taken)
 
 
 def view_of(tx: Transaction, record: Record, journal: Sequence[JournalLine] = ()) -> OperationView:
     sections = (tx.config.budget_for(s.kind, s.name) for s in reversed(scopes_of(record)) if s.kind != "task")
-    same = (
-        "kind",
-        "name",
-        "state",
-        "basis",
-        "currency",
-        "provider",
-        "model",
-        "tenant",
-        "user",
-        "cost_center",
-    )
     return OperationView(
         id=record.key,
-        **{
-            field: getattr(record, field)
-            for field in (*same, "task", "overrun", "assumed", "review", "details")
-        },
+        **{field: getattr(record, field) for field in _SAME_AS_RECORD},
         hold=to_decimal(record.hold),
         amount=to_decimal(record.amount),
         owner=next((section.owner for section in sections if section and section.owner), None),
-        reserved_at=_local(tx, record.reserved_at),
+        reserved_at=local(tx, record.reserved_at),
         age=timedelta(seconds=round(max(tx.now - record.reserved_at, 0))),
         journal=tuple(journal),
     )
 
 
-def _task_view(
-    connection: sa.Connection, tx: Transaction, node: TaskNode, is_cancelled: bool, with_operations: bool
-) -> TaskView:
-    own = scope("task", node.key)
-    is_cancelled = is_cancelled or bool(controls.stop_at(tx, own))
-    below = select_rows(TaskNode).where(tasks.c.parent == node.key).order_by(tasks.c.created_at)
-    children = decode_rows(TaskNode, connection.execute(below))
-    scopes = [scope("task", child.key) for child in children]
-    tx.load(
-        read for s in scopes for read in ((TaskNode, s.name), (Control, s.key), (Account, s.account_key(USD)))
-    )
-    done = select_rows(Record).where(operations.c.task == node.key).order_by(operations.c.reserved_at)
-    records = decode_rows(Record, connection.execute(done)) if with_operations else []
-    return TaskView(
-        *(node.key, node.name, node.parent, node.tenant, node.user),
-        state="cancelled" if is_cancelled else node.state,
-        limits=node.limits,
-        created_at=_local(tx, node.created_at),
-        balance=read_balance(tx, own),
-        operations=tuple(view_of(tx, record, _journal(connection, tx, record.key)) for record in records),
-        children=tuple(
-            _task_view(connection, tx, child, is_cancelled, with_operations) for child in children
-        ),
-    )
-
-
-def _journal(connection: sa.Connection, tx: Transaction, subject: str) -> tuple[JournalLine, ...]:
+def _journal(snapshot: Snapshot, subject: str) -> tuple[JournalLine, ...]:
     return tuple(
         JournalLine(
-            _local(tx, e.at),
-            e.action,
-            to_decimal(e.spent),
-            to_decimal(e.held),
-            to_decimal(e.unknown),
-            e.by,
-            e.reason,
+            *(snapshot.local(e.at), e.action, to_decimal(e.spent), to_decimal(e.held), to_decimal(e.unknown)),
+            *(e.by, e.reason),
         )
-        for e in decode_rows(Entry, connection.execute(entries_of(subject)))
+        for e in snapshot.rows(Entry, entries_of(subject))
     )
-
-
-def _local(tx: Transaction, moment: float) -> datetime:
-    return datetime.fromtimestamp(moment, tx.config.timezone)
-
-
-def _read(ledger: Ledger, query: Callable[[sa.Connection], T]) -> T:
-    ledger.catch_up()
-    return ledger.database.read(query)
