@@ -1,15 +1,22 @@
-"""The `budgetguard` command."""
+"""The `budgetguard` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import io
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from budgetguard.cli.common import Location, plain
+from budgetguard.cli import caps, dashboard, demo, outside, prices, queues, setup, spend, status, upkeep
+from budgetguard.cli.common import Location, warn
 from budgetguard.errors import BudgetGuardError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for module in (demo, setup, status, spend, dashboard, caps, queues, outside, upkeep, prices):
+    app.add_typer(module.app)
 
 
 @app.callback()
@@ -22,9 +29,11 @@ def locate(
     context.obj = Location(config, ledger)
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows would otherwise reject most names
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
-        app(prog_name="budgetguard")
-    except BudgetGuardError as error:
-        typer.echo(f"budgetguard: {plain(error).plain}", err=True)
+        app(arguments, prog_name="budgetguard")
+    except (BudgetGuardError, OSError) as error:
+        warn(error)
         sys.exit(1)

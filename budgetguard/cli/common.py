@@ -1,9 +1,9 @@
 """What every command shares: finding the ledger, and printing."""
 
+import contextlib
 import dataclasses
 import json
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -15,14 +15,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from budgetguard.reports.display import visible
+
 if TYPE_CHECKING:
+    from budgetguard.config import Config
     from budgetguard.guard import Guard
     from budgetguard.ledger import Ledger
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-# Escapes, line breaks and the marks that reorder text: all that lets a name act on a terminal.
-_CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_UNWRAPPED = 10_000  # columns, where the output is a file or a pipe
 
 
 @dataclasses.dataclass
@@ -33,32 +35,87 @@ class Location:
     ledger: str | None = None
 
 
-def open_ledger(context: typer.Context) -> "Ledger":
-    """For commands that only read. A missing ledger is an error, and nothing is created."""
+def read_config(context: typer.Context) -> "Config":
     from budgetguard.config import load_config
-    from budgetguard.ledger import Ledger
 
     location = context.ensure_object(Location)
-    return Ledger(load_config(location.config, location.ledger), create=False)
+    return load_config(location.config, location.ledger)
+
+
+def open_ledger(context: typer.Context) -> "Ledger":
+    """For commands that only read. A missing ledger is an error, and nothing is created."""
+    from budgetguard.ledger import Ledger
+
+    ledger = Ledger(read_config(context), create=False)
+    context.call_on_close(ledger.close)
+    return ledger
 
 
 def open_guard(context: typer.Context) -> "Guard":
-    """For commands that change the ledger."""
+    """For commands that change the ledger. It must exist: a cap set in a mistyped one would cap nothing."""
     from budgetguard.guard import Guard
 
+    open_ledger(context).read(lambda _: None)
     location = context.ensure_object(Location)
-    return Guard(location.config, ledger=location.ledger)
+    guard = Guard(location.config, ledger=location.ledger)
+    context.call_on_close(guard.close)
+    return guard
 
 
-def plain(value: object) -> Text:
+def plain(value: object, style: str = "") -> Text:
     """Anyone's text, safe to print: it is never markup or a terminal escape."""
-    text = "" if value is None else str(value)
-    return Text(_CONTROLS.sub(lambda control: control[0].encode("unicode_escape").decode(), text))
+    return Text(visible(value), style)
+
+
+def console() -> Console:
+    screen = Console()
+    return screen if screen.is_terminal else Console(width=_UNWRAPPED)
+
+
+def say(line: object = "", style: str = "") -> None:
+    console().print(plain(line, style), soft_wrap=True)
+
+
+def warn(line: object) -> None:
+    typer.echo(f"budgetguard: {visible(line)}", err=True)
+
+
+def answer(as_json: bool, value: object, sentence: str) -> None:
+    """The result of a command that has one sentence to say."""
+    if as_json:
+        print_json(value)
+    else:
+        say(sentence)
+
+
+@contextlib.contextmanager
+def working(label: str, *, is_shown: bool = True) -> Iterator[Callable[[int], None]]:
+    """Show on a terminal that long work goes on. The function counts what is done."""
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    screen, done = Console(stderr=True), 0
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    is_off = not (is_shown and screen.is_terminal)
+    with Progress(
+        *columns, console=screen, transient=True, redirect_stdout=False, disable=is_off
+    ) as progress:
+        task = progress.add_task(label, total=None)
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress.update(task, description=f"{label}: {done:,}")
+
+        yield advance
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """Amounts are strings, so that no reader rounds them."""
+    return json.dumps(value, indent=indent, default=_jsonable)
 
 
 def print_json(value: object) -> None:
-    """Amounts are strings, so that no reader rounds them."""
-    typer.echo(json.dumps(value, indent=2, default=_jsonable))
+    typer.echo(to_json(value, indent=2))
 
 
 def _jsonable(value: Any) -> object:
@@ -73,11 +130,15 @@ def print_table(
     columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None
 ) -> None:
     """A column whose name starts with ">" is aligned to the right."""
-    table = Table(title=plain(title) if title else None, title_justify="left", box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False)
     for column in columns:
+        name = column.lstrip(">")
+        # An id that is broken over two lines cannot be copied.
         table.add_column(
-            column.lstrip(">"), justify="right" if column[:1] == ">" else "left", overflow="fold"
+            plain(name), justify="left" if name == column else "right", overflow="fold", no_wrap=name == "Id"
         )
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
-    Console().print(table)
+    if title:
+        say(title, "bold")
+    console().print(table)
