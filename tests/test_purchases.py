@@ -1,6 +1,7 @@
 """Paid things other than model calls, on both databases."""
 
 import asyncio
+import dataclasses
 import inspect
 import os
 from datetime import date
@@ -304,6 +305,9 @@ def test_spend_made_elsewhere_is_all_or_none_and_counts_once(make_guard):
     with pytest.raises(ConfigError, match="future"):
         guard.admin.record([*spends, OutsideSpend("later", 1, at=date(2999, 1, 1))])
     assert [guard.admin.record(spends), guard.admin.record(spends)] == [2, 0]
+    for change in ({"amount": 3}, {"at": date(2020, 1, 2)}, {"model": "gpt-4o"}):
+        with pytest.raises(OperationConflict):
+            guard.admin.record([dataclasses.replace(spends[1], **change)])
     assert [guard.balance(tenant="acme", period=period).spent for period in ("daily", "total")] == [9, 11]
     assert guard.audit().ok
 

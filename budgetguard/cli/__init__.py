@@ -8,7 +8,20 @@ from typing import Annotated
 
 import typer
 
-from budgetguard.cli import caps, dashboard, demo, outside, prices, queues, setup, spend, status, upkeep
+from budgetguard.cli import (
+    caps,
+    dashboard,
+    demo,
+    memory,
+    outside,
+    prices,
+    queues,
+    replay,
+    setup,
+    spend,
+    status,
+    upkeep,
+)
 from budgetguard.cli.common import Location, warn
 from budgetguard.errors import BudgetGuardError
 
@@ -17,6 +30,8 @@ app = typer.Typer(
 )
 for module in (demo, setup, status, spend, dashboard, caps, queues, outside, upkeep, prices):
     app.add_typer(module.app)
+app.command()(replay.replay)
+app.add_typer(memory.app, name="memory")
 
 
 @app.callback()

@@ -111,6 +111,6 @@ def prune(
         typer.confirm(
             f"Delete the finished calls from before {moment(cutoff)} for good?", abort=True, err=True
         )
-    with working("Pruning"):
-        count = guard.admin.prune(cutoff)
+    with working("Pruning") as advance:
+        count = guard.admin.prune(cutoff, advance)
     answer(as_json, {"pruned": count}, f"Pruned {counted(count, 'call')}.")

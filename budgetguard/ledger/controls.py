@@ -1,5 +1,7 @@
 """What is set at run time, for every process at once: caps, kill switches and cancellation."""
 
+from datetime import datetime
+
 from budgetguard.config import PERIODS
 from budgetguard.errors import Cancelled, ConfigError
 from budgetguard.ledger.budgets import caps_of
@@ -26,7 +28,12 @@ def set_cap(
     in_force = caps_of(tx, target)
     period = _period(target, period, {p for p, unit in in_force if p != "per_call"})
     currencies = {cap.currency} if cap else {unit for p, unit in in_force if p == period} or {USD}
-    control = _journal(tx, target, f"{period} cap set to {cap or 'unlimited'}", by, reason)
+    end = (
+        f" until {datetime.fromtimestamp(until, tx.config.timezone):%Y-%m-%d %H:%M %Z}"
+        if until < NEVER
+        else ""
+    )
+    control = _journal(tx, target, f"{period} cap set to {cap or 'unlimited'}{end}", by, reason)
     kept = [
         old
         for old in control.caps

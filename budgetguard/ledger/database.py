@@ -81,7 +81,7 @@ class Database:
             raise self._missing()
         with self._connect() as connection:
             revision = self._revision(connection)
-            if revision is None and not self._create:
+            if revision != REVISION and not self._create:
                 raise self._missing()
             if self._create:
                 self.dialect.prepare(connection)
@@ -186,8 +186,8 @@ class Database:
 
     def _missing(self) -> LedgerUnavailable:
         return LedgerUnavailable(
-            f"There is no ledger at {self.dialect.location}",
-            remedy="make a guarded call or run `budgetguard migrate` to create it",
+            f"There is no ledger of this release's format at {self.dialect.location}",
+            remedy="make a guarded call or run `budgetguard migrate` to create or update it",
         )
 
     def _pause(self) -> None:

@@ -198,15 +198,23 @@ def record_spend(tx: Transaction, records: list[Record], by: str | None, reason:
     new: dict[str, Record] = {}
     for record in records:
         known = tx.get(Record, record.key) or new.setdefault(record.key, record)
-        if (known.hold, known.currency, known.provider) != (record.hold, record.currency, record.provider):
-            raise OperationConflict(f"{record.name!r} was already recorded with another amount or provider")
+        is_same_day = not (record.reserved_at and known.day) or known.day == _day_of(tx, record)
+        if _terms(known) != _terms(record) or not is_same_day:
+            raise OperationConflict(f"{record.name!r} was already recorded with another amount, day or payer")
         if record.reserved_at > tx.now + _CLOCKS_DIFFER:
             raise ConfigError(f"{record.name!r} is dated in the future")
     for record in map(copy.copy, new.values()):  # the caller's must stay as they are, for a retry
-        record.reserved_at = min(record.reserved_at or tx.now, tx.now)
-        record.day = local_day(record.reserved_at, tx.config.timezone)
+        record.day, record.reserved_at = _day_of(tx, record), min(record.reserved_at or tx.now, tx.now)
         move(tx, record, "settled", record.hold, "imported", by=by, reason=reason)
     return len(new)
+
+
+def _day_of(tx: Transaction, record: Record) -> str:
+    return local_day(record.reserved_at or tx.now, tx.config.timezone)
+
+
+def _terms(record: Record) -> tuple[object, ...]:
+    return record.hold, record.currency, record.provider, scopes_of(record)
 
 
 def sweep(tx: Transaction) -> bool:

@@ -113,11 +113,15 @@ class Admin:
         """
         return reconcile(self._ledger, [self._fetcher(client) for client in clients])
 
-    def prune(self, before: date) -> int:
-        """Delete finished model calls from before a day or moment. Returns how many went."""
+    def prune(self, before: date, advance: Callable[[int], object] = lambda _: None) -> int:
+        """Delete finished model calls from before a day or moment. Returns how many went.
+
+        `advance` is told how many more have gone.
+        """
         cutoff, pruned, after = timestamp(before, self._ledger.config.timezone), 0, ""
         while page := self._ledger.run(functools.partial(pruning.prune_calls, before=cutoff, after=after)):
             pruned, after = pruned + len(page), page[-1]
+            advance(len(page))
         while self._ledger.run(functools.partial(pruning.prune_tasks, before=cutoff)):
             pass
         return pruned
