@@ -1,6 +1,7 @@
 """Whether history, a locked ledger, start-up or a long life cost anything."""
 
 import asyncio
+import compileall
 import functools
 import os
 import random
@@ -10,10 +11,12 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import msgspec
 import openai
 
+import budgetguard
 from benchmarks.rig import GPT, TASK, TINY, Row, at_most, client, interleave, new_guard
 from budgetguard.ledger import transitions
 from budgetguard.ledger.schema import Record
@@ -105,6 +108,7 @@ def locked_ledger(folder):
 def start_up(folder):
     script = "from {} import OpenAI; OpenAI().chat.completions.create(model='gpt-4o-mini', messages=[])"
     (config := folder / "budgetguard.toml").write_text('[service]\ndaily = "$1000"')
+    compileall.compile_dir(Path(budgetguard.__file__).parent, quiet=1)  # as installing it does
     times = {"openai": [], "budgetguard": []}
     with FakeProvider() as provider:
         settings = {f"OPENAI_{name.upper()}": value for name, value in provider.openai.items()}

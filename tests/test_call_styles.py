@@ -11,7 +11,6 @@ import httpx2
 import openai
 import pydantic
 import pytest
-from openai.lib import responses_tool_runner as runners
 
 import budgetguard
 from budgetguard.testing import FakeProvider, Reply
@@ -129,7 +128,7 @@ def shared_tls():
 
 def client_of(sdk, is_async, provider, tls):
     kind = getattr(sdk, "Async" * is_async + ("OpenAI" if sdk is openai else "Anthropic"))
-    http = (httpx2.AsyncClient if is_async else httpx2.Client)(verify=tls)
+    http = (sdk.DefaultAsyncHttpxClient if is_async else sdk.DefaultHttpxClient)(verify=tls)
     return kind(**getattr(provider, sdk.__name__), http_client=http)
 
 
@@ -165,6 +164,7 @@ def test_each_turn_of_a_tool_runner_is_metered(guard, provider, sdk, is_async, s
         tool = anthropic.beta_async_tool(async_weather) if is_async else anthropic.beta_tool(weather)
         run = client.beta.messages.tool_runner(**MESSAGE, tools=[tool]).until_done()
     else:
+        runners = pytest.importorskip("openai.lib.responses_tool_runner")
         prefix, execute = "Async" * is_async, async_weather if is_async else weather
         schema = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}
         tool = getattr(runners, f"{prefix}RegisteredFunction")(schema, lambda call: execute(**call))
@@ -216,7 +216,7 @@ def test_wrapping_leaves_the_original_alone_and_never_charges_twice(guard, provi
     chat(bare)
     assert states(guard) == []
     chat(twice)
-    chat(twice.copy(http_client=httpx2.Client()))
+    chat(twice.copy(http_client=openai.DefaultHttpxClient()))
     assert states(guard) == ["settled"] * 2
 
 

@@ -61,7 +61,8 @@ def test_azure_bills_filtered_requests_and_may_bill_its_errors(guard, provider):
 
 
 def test_aiohttp_calls_a_dropped_connection_a_failure_to_connect(guard, provider, gpt):
-    pytest.importorskip("aiohttp")
+    if isinstance(outcome(openai.DefaultAioHttpClient), RuntimeError):
+        pytest.skip("this SDK needs an extra for aiohttp")
     provider.script(Reply(fault="drop"))
 
     async def call(**options):

@@ -35,11 +35,11 @@ def execute(guard, statement):
 
 
 def test_the_migration_builds_the_schema_that_the_code_uses(guard):
+    def is_ours(name, kind, _):
+        return kind != "index" and (kind != "table" or name in schema.metadata.tables)
+
     def differences(connection):
-        context = MigrationContext.configure(
-            connection,
-            opts={"include_name": lambda name, kind, _: kind != "table" or name in schema.metadata.tables},
-        )
+        context = MigrationContext.configure(connection, opts={"include_name": is_ours})
         return compare_metadata(context, schema.metadata), sa.inspect(connection).get_table_names()
 
     found, tables = guard.ledger.database.read(differences)

@@ -186,7 +186,7 @@ class Database:
 
     def _missing(self) -> LedgerUnavailable:
         return LedgerUnavailable(
-            f"There is no ledger of this release's format at {self.dialect.location}",
+            f"There is no ledger at {self.dialect.location}, or only one of an older format",
             remedy="make a guarded call or run `budgetguard migrate` to create or update it",
         )
 

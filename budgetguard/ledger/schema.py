@@ -1,6 +1,7 @@
 """The ledger's rows. Each class is a table, keyed by its first field.
 
-Amounts are nano-units, and times are seconds since the epoch on the ledger's clock.
+Amounts are nano-units, and times are seconds since the epoch on the ledger's clock. The indexes are in
+the migrations alone.
 """
 
 from typing import Any, Literal, get_args, get_origin
@@ -183,12 +184,6 @@ def _table(name: str, row: type[Row], *, fixed: tuple[str, ...] = ()) -> sa.Tabl
     return TABLES[row]
 
 
-def _index(table: sa.Table, *names: str, where_set: bool = False) -> None:
-    where = table.c[names[0]].is_not(None) if where_set else None
-    columns = (table.c[name] for name in names)
-    sa.Index(f"{table.name}_{names[0]}", *columns, sqlite_where=where, postgresql_where=where)
-
-
 TABLES: dict[type[Row], sa.Table] = {}
 
 head = _table("head", Head)
@@ -201,14 +196,6 @@ days = _table("days", Day)
 approvals = _table("approvals", Approval)
 incidents = _table("incidents", Incident)
 notes = _table("notes", Note)
-
-_index(accounts, "kind")
-_index(tasks, "parent", "created_at")
-_index(operations, "due_at", where_set=True)
-_index(operations, "task", where_set=True)
-_index(approvals, "operation")
-_index(approvals, "state")
-_index(incidents, "last_at")
 
 
 def entry_key(subject: str, number: int) -> str:
