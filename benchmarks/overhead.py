@@ -32,7 +32,7 @@ OTHERS = {
 }
 
 
-def added_time(folder, rounds=25):
+def added_time(folder, rounds=11):
     guard, bare = new_guard(folder / "calls.db"), client(openai.OpenAI)
     ours = guard.wrap(bare)
     floe = BudgetGuard(1e6, window="utc-day", store=SqliteStore(str(folder / "floe.db")))
@@ -50,7 +50,7 @@ def added_time(folder, rounds=25):
         calls[name, "bare"] = functools.partial(APIS[api], client(kind))
         calls[name, "ours"] = functools.partial(APIS[api], guard.wrap(client(kind)))
     with guard.task(**TASK):
-        seconds = asyncio.run(interleave(calls, rounds, 40))
+        seconds = asyncio.run(interleave(calls, rounds, 160))
     seconds["web request", "bare"], seconds["web request", "floe"] = (
         seconds["tiny prompt", who] for who in ("bare", "floe")
     )

@@ -28,14 +28,15 @@ class Row:
     target: str
     met: bool
     detail: str
+    share_of_limit: float | None = None
 
 
 def at_most(work, ratio, limit, of, detail):
-    return Row(work, ratio, f"at most {limit:.2f} {of}", ratio <= limit, detail)
+    return Row(work, ratio, f"at most {limit:.2f} {of}", ratio <= limit, detail, ratio / limit)
 
 
 def at_least(work, ratio, limit, of, detail):
-    return Row(work, ratio, f"at least {limit:g} {of}", ratio >= limit, detail)
+    return Row(work, ratio, f"at least {limit:g} {of}", ratio >= limit, detail, limit / ratio)
 
 
 def client(kind, chunks=0):
