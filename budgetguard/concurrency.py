@@ -16,18 +16,20 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 Wake = Callable[[], None]
+Wait = Callable[[float], Awaitable[bool]]
+"""Takes seconds, and says whether the signal came within them."""
 
 
 class Runtime:
     blocks = True
 
-    def signal(self) -> tuple[Wake, Callable[[], Awaitable[object]]]:
+    def signal(self) -> tuple[Wake, Wait]:
         """A one-shot signal: a function that any thread may call, and the wait for it."""
         lock = threading.Lock()
         lock.acquire()
 
-        async def wait() -> None:
-            lock.acquire()
+        async def wait(seconds: float) -> bool:
+            return lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX))
 
         return lock.release, wait
 
@@ -50,14 +52,20 @@ class Runtime:
 class _Asyncio(Runtime):
     blocks = False
 
-    def signal(self) -> tuple[Wake, Callable[[], Awaitable[object]]]:
+    def signal(self) -> tuple[Wake, Wait]:
         loop, event = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
                 loop.call_soon_threadsafe(event.set)
 
-        return wake, event.wait
+        async def wait(seconds: float) -> bool:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await event.wait()
+            return event.is_set()
+
+        return wake, wait
 
     async def offload(self, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work)

@@ -95,7 +95,7 @@ class Interface:
         guard, scope = self._guard(), _scope(tenant, user, task, cost_center, model)
         cap = None if amount is None else parse_money(amount)
         end = None if until is None else timestamp(until, guard.config.timezone)
-        guard.ledger.run(lambda tx: controls.set_cap(tx, scope, cap, period, end, by, reason))
+        guard.ledger.apply(lambda tx: controls.set_cap(tx, scope, cap, period, end, by, reason))
 
     def reserve(
         self,

@@ -122,9 +122,11 @@ class Hold:
 
     async def settle(self, runtime: Runtime, cost: int, **options: Any) -> None:
         def settle(tx: Transaction, record: Record) -> None:
-            if record.kind != "purchase" and record.state == "settled" and not record.assumed:
-                return  # a person was first; a paid answer must still be delivered
-            transitions.settle(tx, record, cost, **options)
+            is_resolved = record.kind != "purchase" and record.state == "settled" and not record.assumed
+            if not is_resolved:
+                transitions.settle(tx, record, cost, **options)
+            elif not options.get("assumed"):  # a person was first, but the real cost always counts
+                transitions.correct(tx, record, cost, "corrected", None, "the provider's usage arrived")
 
         await self.conclude(
             runtime, settle, durable=cost > self.record.amount or self.record.kind == "purchase"

@@ -25,7 +25,7 @@ CONFIG = {
 def tell(guard: Guard, client: openai.OpenAI) -> None:
     memory = Memory(guard)
 
-    @guard.paid("$20", provider="exports")
+    @guard.paid("$20", provider="exports", key=lambda: "customers")
     def export_customers() -> None:
         print("   THE EXPORT RAN")
 

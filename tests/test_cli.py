@@ -6,8 +6,10 @@ import pytest
 
 import budgetguard
 from budgetguard import Guard
+from budgetguard.concurrency import BLOCKING, finish
 from budgetguard.ledger.schema import Account
 from budgetguard.testing import Reply
+from budgetguard.tools.operations import reserve
 from tests.commands import HOSTILE_NAMES, Command, buy, lose
 from tests.support import Clock, D, chat, outcome, states, used
 
@@ -201,7 +203,10 @@ def test_reconcile_asks_providers_and_the_tools_of_a_module(guard, gpt, provider
         "@budgetguard.paid('$1', lookup=find)\n"
         "def order_from_shop(): ...\n"
     )
-    outcome(guard.paid("$1", name="order_from_shop")(lambda: 1 / 0))
+    operation = finish(
+        reserve(guard.spending, BLOCKING, "k", 1, provider="order_from_shop", tool="order_from_shop")
+    )
+    operation.submit().mark_unknown()  # as another process left it
     assert states(guard) == ["unknown", "unknown"]
     assert "0 resolved, 2 still open. No API key" in cli("reconcile")
 

@@ -1,6 +1,8 @@
 """What is particular to each database."""
 
 import logging
+import os
+import signal
 import sqlite3
 import threading
 import time
@@ -93,3 +95,17 @@ def test_no_message_shows_the_password(postgres, make_guard, caplog):
         for error in (outcome(guard.reserve, "k", 1), outcome(guard.balance)):
             assert isinstance(error, LedgerUnavailable) and error.__cause__ is None
             assert PASSWORD not in str(error) + repr(guard.config) + caplog.text
+
+
+def test_a_database_that_hangs_withholds_no_paid_answer(postgres, make_guard, gpt, provider):
+    guard = make_guard(ledger=postgres.new_database(), ledger_timeout_seconds=0.5)
+    guard.set_cap(5)
+    backend = guard.ledger._writer._connection.info.backend_pid
+    provider.on_request = lambda _: os.kill(backend, signal.SIGSTOP)
+    try:
+        assert chat(gpt(guard)).choices
+        with pytest.raises(LedgerUnavailable, match="does not answer"):
+            chat(gpt(guard))
+    finally:
+        os.kill(backend, signal.SIGCONT)
+    eventually(lambda: used(guard.balance()) == (provider.bill, 0, 0))

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import threading
 import time
 from datetime import UTC, datetime, timedelta
@@ -408,3 +409,34 @@ def test_pruning_drops_old_calls_and_keeps_balances_keys_and_the_audit(guard, gp
     assert guard.reserve("order", 1).state == "settled"
     assert guard.ledger.database.read(lambda c: c.scalars(sa.select(schema.tasks.c.key)).all()) == ["lasting"]
     assert guard.audit().ok
+
+
+def test_a_signal_handler_can_cancel_in_the_middle_of_a_write(guard):
+    def interrupted(tx):
+        if threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGUSR1)
+        else:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    with guard.task(id="job") as job:
+        earlier = signal.signal(signal.SIGUSR1, lambda *_: job.cancel())
+        try:
+            guard.ledger.run(interrupted)
+            eventually(lambda: job.cancelled)
+        finally:
+            signal.signal(signal.SIGUSR1, earlier)
+
+
+def test_a_lifted_cap_keeps_its_period(make_guard):
+    guard = make_guard(service={"daily": 5})
+    guard.set_cap(None)
+    guard.set_cap(20)
+    assert (guard.balance().period, guard.balance().cap) == ("daily", 20)
+
+
+def test_usage_that_arrives_after_a_persons_verdict_still_counts(guard, gpt, provider):
+    provider.on_request = lambda _: guard.admin.settle(
+        records(guard)[0].key, amount=0, by="ops", reason="guess"
+    )
+    chat(gpt(guard))
+    assert guard.balance().spent == provider.bill > 0

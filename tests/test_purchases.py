@@ -355,3 +355,40 @@ def test_a_released_operation_is_admitted_again_for_the_task_that_asks(guard):
     assert (first.balance().spent, second.balance().spent) == (0, 4)
     assert [item.id for item in guard.trace(second.id).operations] == [order.id]
     assert len(guard.trace(order.id).journal) == 5 and guard.audit().ok
+
+
+def test_a_worker_cannot_release_what_another_has_submitted(guard):
+    mine, theirs = guard.reserve("order", 5), guard.reserve("order", 5)
+    theirs.submit()
+    assert mine.release().release().state == "submitted"
+    assert theirs.release().state == "released"
+
+
+def test_an_inner_tools_proof_does_not_free_the_outer_tools_hold(guard):
+    @guard.paid(1)
+    def hotel():
+        raise NotCharged
+
+    @guard.paid(5)
+    def trip(idempotency_key, city):
+        hotel()
+
+    assert isinstance(outcome(trip, "Oslo"), NotCharged)
+    assert states(guard) == ["unknown", "released"]
+
+
+def test_a_tool_is_never_reconciled_by_its_namesakes_look_up(guard):
+    def never_charged(key):
+        raise NotCharged
+
+    outcome(guard.paid(5, name="run")(lambda: 1 / 0))
+    guard.paid(5, name="run", lookup=never_charged)(lambda: None)
+    assert guard.admin.reconcile().resolved == 0
+
+
+def test_misuses_of_paid_name_the_fix(make_guard):
+    guard = make_guard(approvals={"above": 1})
+    with pytest.raises(ConfigError, match="key="):
+        guard.paid(5)(lambda: None)()
+    with pytest.raises(ConfigError, match="parentheses"):
+        guard.paid(lambda query: None)("query")

@@ -1,10 +1,12 @@
 """Task trees: who pays, limits, and cancellation."""
 
 import asyncio
+import contextvars
+import multiprocessing
 import os
 import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 
 import openai
 import pytest
@@ -275,3 +277,72 @@ def test_a_reservation_cannot_be_submitted_after_a_cancel(guard):
         with pytest.raises(Cancelled):
             operation.submit()
     assert operation.release().state == "released"
+
+
+def reserve_one(ledger, key):
+    return Guard({}, ledger=ledger).reserve(key, 1).state
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_process_pool_charges_the_task_that_submitted_the_work(guard, ledger, method):
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        with guard.task(tenant="first"):
+            pool.submit(reserve_one, ledger, "a").result()
+        with guard.task(tenant="second", cap=1):
+            pool.submit(reserve_one, ledger, "b").result()
+            assert isinstance(pool.submit(reserve_one, ledger, "c").exception(), BudgetExceeded)
+        pool.submit(reserve_one, ledger, "d").result()
+    assert [record.tenant for record in records(guard)] == ["first", "second", None]
+
+
+def test_a_done_callback_belongs_to_the_task_that_added_it(guard):
+    future = Future()
+    with guard.task(tenant="second"):
+        future.add_done_callback(lambda _: guard.reserve("k", 1))
+    with guard.task(tenant="first"):
+        future.set_result(None)
+    assert records(guard)[0].tenant == "second"
+
+
+def test_a_generator_keeps_its_task_when_each_item_runs_in_a_new_context(guard):
+    def items():
+        with guard.task(cap=2):
+            for number in range(3):
+                with guard.task():
+                    yield guard.reserve(f"k{number}", 1)
+
+    generator = items()
+    results = [outcome(contextvars.copy_context().run, next, generator) for _ in range(3)]
+    assert [type(result).__name__ for result in results] == ["Operation", "Operation", "BudgetExceeded"]
+
+
+def test_a_generator_that_is_left_does_not_leave_its_task_behind(guard):
+    async def items():
+        async with guard.task(tenant="first"):
+            yield
+
+    async def leave():
+        await anext(generator := items())
+        await asyncio.ensure_future(generator.aclose())  # as the loop does for an abandoned one
+        return budgetguard.current_task()
+
+    assert asyncio.run(leave()) is None
+
+
+def test_a_task_that_is_not_yet_entered_has_its_terms_and_its_state(guard):
+    with guard.task(id=(job := guard.task(cap=1)).id), pytest.raises(BudgetExceeded):
+        guard.reserve("k", 2)
+    job.cancel()
+    assert guard.task(id=job.id).cancelled
+
+
+def open_a_child(ledger):
+    guard = Guard({}, ledger=ledger)
+    with guard.task(id="job"), guard.task():
+        return "opened"
+
+
+def test_a_worker_process_returns_its_slot_before_it_ends(guard, ledger):
+    with guard.task(id="job", max_children=1):
+        assert [in_processes(open_a_child, [(ledger,)]) for _ in range(3)] == [["opened"]] * 3

@@ -4,6 +4,9 @@
 """
 
 import atexit
+import functools
+import os
+import sys
 import threading
 import time
 import weakref
@@ -25,6 +28,7 @@ T = TypeVar("T")
 Work = Callable[[Transaction], T | NotYet]
 
 KEEP_SECONDS = 5.0  # how long a paid answer waits for a busy ledger before it is delivered anyway
+_GRACE_SECONDS = 2.0
 _SWEEP_SECONDS = 10.0
 
 
@@ -57,12 +61,17 @@ class Ledger:
         patience = min(KEEP_SECONDS, self.database.timeout) if keep else self.database.timeout
         job = Job(work, time.monotonic() + patience, durable, keep, takes_money, reads)
         if runtime.blocks and self._writer.would_deadlock:
-            self._writer.enqueue(job)
+            if keep:
+                self._writer.enqueue(job)
             raise self.database.unavailable(OSError("it was called from inside one of its own writes"))
         if not (runtime.blocks and self._writer.run_alone(job)):
             job.wake, wait = runtime.signal()
             self._writer.enqueue(job)
-            await wait()
+            # The writer answers by the deadline, unless it hangs on a database that does not answer at all.
+            while not await wait(max(job.answer_due - time.monotonic(), 0) + _GRACE_SECONDS):
+                if time.monotonic() >= job.answer_due + _GRACE_SECONDS:
+                    job.is_dropped = not keep
+                    raise self.database.unavailable(OSError("it does not answer"))
         if isinstance(job.outcome, BaseException):
             raise job.outcome
         result: T = job.outcome
@@ -71,8 +80,16 @@ class Ledger:
     def run(self, work: Work[T]) -> T:
         return finish(self.write(BLOCKING, work))
 
+    def apply(self, work: Work[None]) -> None:
+        """Like `run`, and safe in a signal handler that has interrupted a write."""
+        if self._writer.would_deadlock:
+            self.post(work)
+        else:
+            self.run(work)
+
     def post(self, work: Work[Any], *, keep: bool = True) -> None:
         """Commit `work` soon, without waiting. This process's later reads see it."""
+        _close_at_exit_of(os.getpid())
         done = self._last_posted = threading.Event()
         deadline = time.monotonic() + KEEP_SECONDS
         self._writer.enqueue(Job(work, deadline, durable=False, keep=keep, wake=done.set))
@@ -102,6 +119,7 @@ class Ledger:
 
     def close(self) -> None:
         """Give late settlements a last chance, and close the connections."""
+        self.catch_up()
         self._writer.drain(KEEP_SECONDS)
         self.database.close()
 
@@ -117,3 +135,10 @@ _ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
 def _close_all() -> None:
     for ledger in list(_ledgers):
         ledger.close()
+
+
+@functools.cache
+def _close_at_exit_of(pid: int) -> None:
+    """A child of multiprocessing ends without running atexit."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, _close_all, exitpriority=0)

@@ -26,7 +26,9 @@ def set_cap(
     if until <= tx.now:
         raise ConfigError("until lies in the past")
     in_force = caps_of(tx, target)
-    period = _period(target, period, {p for p, unit in in_force if p != "per_call"})
+    earlier = tx.get(Control, target.key)
+    lifted = {change.period for change in earlier.caps if change.amount is None} if earlier else set()
+    period = _period(target, period, {p for p, _ in in_force} - {"per_call"} or lifted - {"per_call"})
     currencies = {cap.currency} if cap else {unit for p, unit in in_force if p == period} or {USD}
     end = (
         f" until {datetime.fromtimestamp(until, tx.config.timezone):%Y-%m-%d %H:%M %Z}"

@@ -91,9 +91,12 @@ class Database:
 
     def close(self) -> None:
         """Close every idle connection. The next use opens new ones."""
-        with self.lock:
-            self.on_disconnect()
-            self.dialect.engine.dispose()
+        if self.lock.acquire(timeout=DOWN_SECONDS * 5):  # else a write hangs, and must not hang the exit
+            try:
+                self.on_disconnect()
+            finally:
+                self.lock.release()
+        self.dialect.engine.dispose()
 
     def is_busy(self, error: BaseException) -> bool:
         return self.dialect.is_busy(getattr(error, "orig", None) or error)

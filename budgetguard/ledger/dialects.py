@@ -26,6 +26,7 @@ class Dialect(ABC):
     engine: sa.Engine
     location: str  # safe to show: it has no password
     begin_read: str
+    is_local: bool
     keeps_own_token: bool  # else each commit must write a new one to the head
 
     def __init__(self) -> None:
@@ -88,7 +89,7 @@ class Dialect(ABC):
 
 class SQLite(Dialect):
     begin_read = "BEGIN"
-    keeps_own_token = True
+    is_local = keeps_own_token = True
 
     def __init__(self, path: Path, *, create: bool) -> None:
         super().__init__()
@@ -173,7 +174,7 @@ class PostgreSQL(Dialect):
     """Keeps no session state (prepared statements, settings, locks), so PgBouncer may pool by transaction."""
 
     begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-    keeps_own_token = False
+    is_local = keeps_own_token = False
 
     _CLOCK = "extract(epoch FROM clock_timestamp())::float8"
     # A worker that freezes while it has the lock is thrown out, in place of stopping the whole fleet.

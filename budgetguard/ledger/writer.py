@@ -19,7 +19,7 @@ import tenacity
 
 from budgetguard.concurrency import Wake, Worker
 from budgetguard.config import Config
-from budgetguard.errors import BudgetGuardError
+from budgetguard.errors import BudgetGuardError, LedgerUnavailable
 from budgetguard.ledger.database import BACKOFF, DOWN_SECONDS, Database
 from budgetguard.ledger.schema import Control, Head
 from budgetguard.ledger.transaction import Notice, Reads, RowCache, Transaction
@@ -28,6 +28,7 @@ log = logging.getLogger("budgetguard")
 
 LOOK_SECONDS = 0.25  # how often a process with waiters looks for other processes' commits
 _LARGEST_BATCH = 500
+_SLOW_COMMIT = 30.0
 _CACHED_ROWS = 4096
 
 
@@ -48,6 +49,15 @@ class Job:
     reads: Callable[[], Reads] = tuple
     wake: Wake | None = None
     outcome: Any = None
+    is_dropped: bool = False
+
+    @property
+    def answer_due(self) -> float:
+        return (
+            max(self.deadline, self.outcome.until + _SLOW_COMMIT)
+            if isinstance(self.outcome, NotYet)
+            else self.deadline
+        )
 
     def answer(self, outcome: Any) -> None:
         self.outcome, wake, self.wake = outcome, self.wake, None
@@ -82,22 +92,29 @@ class Writer:
 
     @property
     def would_deadlock(self) -> bool:
-        """True for a finalizer that the garbage collector runs in the middle of a write."""
+        """True for a finalizer or signal handler that runs in the middle of a write."""
         return threading.get_ident() in self._threads_inside
 
     def run_alone(self, job: Job) -> bool:
         """Commit the job on this thread if nobody else is writing. If not done, it must be queued."""
-        lock = self._database.lock
-        if self._behind or self._waiting or not self._queue.empty() or not lock.acquire(blocking=False):
+        # A network can hang without end, and only a caller who waits for the queue can give up.
+        if self._behind or self._waiting or not (self._database.dialect.is_local and self._queue.empty()):
             return False
-        self._threads_inside.add(thread := threading.get_ident())
-        try:
+        lock, thread = self._database.lock, threading.get_ident()
+        try:  # from before the lock is taken, for KeyboardInterrupt can come between any two steps
+            self._threads_inside.add(thread)
+            if not lock.acquire(blocking=False):
+                return False
             [job.outcome], notices = self._commit([job])
         except self._database.errors:
             return False
         finally:
-            self._threads_inside.discard(thread)
-            lock.release()
+            try:
+                lock.release()
+            except RuntimeError:
+                pass
+            finally:
+                self._threads_inside.discard(thread)
         for notice in notices:
             self._announce(notice)
         return not isinstance(job.outcome, NotYet)
@@ -252,6 +269,8 @@ class Writer:
 
 def _outcome(job: Job, tx: Transaction) -> Any:
     try:
-        return job.work(tx)
+        return None if job.is_dropped else job.work(tx)
+    except LedgerUnavailable:  # from a signal handler, at any point in the work
+        raise
     except BudgetGuardError as refusal:
         return refusal.with_traceback(None)

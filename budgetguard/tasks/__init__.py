@@ -1,12 +1,14 @@
 """Tasks: who pays for the running code, and under which limits."""
 
+import functools
+import sys
 import time
 from collections.abc import Callable
-from types import TracebackType
-from typing import NamedTuple, Self, TypedDict
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple, Self, TypedDict
 
 from budgetguard.concurrency import ASYNC, BLOCKING, Runtime, finish
-from budgetguard.config import Config, Limits
+from budgetguard.config import Config, Limits, load_config
 from budgetguard.errors import (
     Cancelled,
     LedgerUnavailable,
@@ -21,7 +23,8 @@ from budgetguard.ledger.schema import TaskNode
 from budgetguard.ledger.scopes import new_id, scope
 from budgetguard.ledger.task_tree import Lineage
 from budgetguard.ledger.transaction import Transaction
-from budgetguard.tasks.context import Frame, current, follow_threads
+from budgetguard.tasks import context
+from budgetguard.tasks.context import Block, current_block, follow_threads
 
 DEEPEST = 100
 _IDENTITY = ("tenant", "user", "cost_center")
@@ -59,7 +62,12 @@ class Task:
         # operation, or when its id is asked for, so opening one costs no transaction.
         self._is_stored = self._has_spent = False
         self._holder = ""
-        self._open_blocks = 0
+        self._blocks: list[Block] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """How a process pool carries it."""
+        self._has_spent = True
+        return _carried, (self._ledger.config.ledger, self._terms, self._lineage, bool(self._blocks))
 
     def __repr__(self) -> str:
         return f"<Task {self._key!r} {self._terms.name!r}>"
@@ -67,6 +75,8 @@ class Task:
     @property
     def id(self) -> str:
         """The id by which any process can join this task."""
+        if not (self._lineage or self._terms.id):  # not yet entered; its terms must be there to be joined
+            self._lineage = self._new_lineage(self._above(current_block()))
         if self._lineage and not self._is_stored:
             self._change(lambda _: None)
         return self._key
@@ -96,19 +106,19 @@ class Task:
             raise refusal
 
     def __enter__(self) -> Self:
-        return finish(self._enter(BLOCKING))
+        return finish(self._enter(BLOCKING, sys._getframe(1)))
 
     async def __aenter__(self) -> Self:
-        return await self._enter(ASYNC)
+        return await self._enter(ASYNC, sys._getframe(1))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        frame = current.get()
-        if frame and frame.task is self:  # not so when a generator is resumed in another context
-            current.set(frame.outer)
-        self._open_blocks -= 1
-        if not self._open_blocks:
+        around = current_block()
+        block = around if around in self._blocks else self._blocks[-1]
+        self._blocks.remove(block)
+        context.leave(block)
+        if not self._blocks:
             self._leave(failed=error is not None)
 
     async def __aexit__(
@@ -116,32 +126,31 @@ class Task:
     ) -> None:
         self.__exit__(kind, error, trace)
 
-    async def _enter(self, runtime: Runtime) -> Self:
-        config, frame = self._ledger.config, current.get()
+    async def _enter(self, runtime: Runtime, caller: FrameType) -> Self:
+        config, block = self._ledger.config, current_block()
         if config.follow_threads:
             follow_threads()
-        if not self._open_blocks:
-            parent = self._parent(frame)
+        if not self._blocks:
+            above = self._above(block)
             try:
-                await self._open(runtime, parent._lineage if parent else ())
+                await self._open(runtime, above, is_inherited=bool(block and block.inherited))
             except (LimitExceeded, LedgerUnavailable) as refusal:
                 self._on_refusal(refusal)
                 if config.mode == "enforce":
                     raise
-                self._lineage = self._new_lineage(parent._lineage if parent else ())
-        self._open_blocks += 1
-        current.set(Frame(self, frame))
+                self._lineage = self._new_lineage(above)
+        self._blocks.append(context.enter(self, block, caller))
         return self
 
-    def _parent(self, frame: Frame | None) -> "Task | None":
+    def _above(self, block: Block | None) -> Lineage:
         """A thread that only inherited its task may be a long-lived worker, which starts roots of its own."""
-        if frame and frame.inherited:
-            node = frame.task._lineage[-1]
-            if not frame.task._open_blocks or _differences(self._terms, node, adding_allowed=True):
-                return None
-        return frame.task if frame else None
+        if block is None:
+            return ()
+        lineage = block.task._lineage
+        is_its_own = not block.task._blocks or _differences(self._terms, lineage[-1], adding_allowed=True)
+        return () if block.inherited and is_its_own else lineage
 
-    async def _open(self, runtime: Runtime, above: Lineage) -> None:
+    async def _open(self, runtime: Runtime, above: Lineage, *, is_inherited: bool) -> None:
         if self._terms.id is None and not self._lineage and not _limits_children(above):
             self._lineage = _within_depth(self._new_lineage(above))
             return
@@ -150,7 +159,11 @@ class Task:
         def join(tx: Transaction) -> Lineage:
             task_tree.store(tx, self._lineage)
             stored = task_tree.lineage_of(tx, self._key)
-            lineage = self._joined(stored, above) if stored else _within_depth(self._new_lineage(above))
+            lineage = (
+                self._joined(stored, () if is_inherited else above)
+                if stored
+                else _within_depth(self._new_lineage(above))
+            )
             task_tree.lease_slots(tx, lineage, self._holder, seconds, check=True)
             task_tree.store(tx, lineage)
             task_tree.set_state(tx, self._key, "open")
@@ -188,7 +201,7 @@ class Task:
         return stored
 
     def _renew_slot(self) -> None:
-        seconds = self._ledger.config.child_lease_seconds if self._open_blocks else 0
+        seconds = self._ledger.config.child_lease_seconds if self._blocks else 0
         if not seconds:
             self._ledger.watch.forget(self._renew_slot)
         self._ledger.post(
@@ -211,14 +224,26 @@ class Task:
             task_tree.store(tx, self._lineage)
             work(tx)
 
-        self._ledger.run(store_first)
+        self._ledger.apply(store_first)
         self._is_stored = True
 
     def _cancellation(self) -> Cancelled | None:
-        stops = self._ledger.read(
-            lambda tx: [controls.stop_at(tx, scope("task", n.key)) for n in self._lineage]
-        )
-        return next(filter(None, stops), None)
+        def first_stop(tx: Transaction) -> Cancelled | None:
+            lineage = self._lineage or task_tree.lineage_of(tx, self._key)
+            return next(filter(None, (controls.stop_at(tx, scope("task", n.key)) for n in lineage)), None)
+
+        return self._ledger.read(first_stop)
+
+
+def _carried(url: str, terms: Terms, lineage: Lineage, is_open: bool) -> Task:
+    task = Task(_ledger_at(url), terms._replace(id=lineage[-1].key) if lineage else terms, lambda _: None)
+    task._lineage, task._blocks = lineage, [Block(task)] * is_open
+    return task
+
+
+@functools.cache
+def _ledger_at(url: str) -> Ledger:
+    return Ledger(load_config({}, url))
 
 
 class Payer(NamedTuple):
@@ -236,36 +261,35 @@ class Payer(NamedTuple):
 
 def current_task() -> Task | None:
     """The task that the running code is charged to."""
-    frame = current.get()
-    return frame.task if frame else None
+    block = current_block()
+    return block.task if block else None
 
 
 def current_payer(config: Config, tenant: str | None = None, user: str | None = None) -> Payer:
     """The payer for work done now, by a client that may be bound to a tenant or user."""
-    frame = current.get()
-    if frame is None:
+    block = current_block()
+    if block is None:
         if not (config.tasks.cap or config.tasks.counts):
             return Payer(tenant, user)
         terms = Terms(config.tasks, None, None, tenant, user, None)
         node = _root_node(new_id("task"), terms, config)  # work outside any task is a task of its own
         node.state = "done"
         return Payer(tenant, user, None, (node,))
-    if frame.inherited and not frame.task._open_blocks:
+    if block.inherited and not block.task._blocks:
         raise Unattributed(
             "This thread was started inside a task that has ended",
             remedy="open a task in the thread, or join the thread before the block ends",
         )
-    node = frame.task._lineage[-1]
+    node = block.task._lineage[-1]
     for kind, bound, own in (("tenant", tenant, node.tenant), ("user", user, node.user)):
         if bound and own and bound != own:
             raise Unattributed(
                 f"The client is bound to {kind} {bound!r}, but the task is for {own!r}",
                 remedy=f"use a client of that {kind}, or one that is not bound",
             )
-    outer: Frame | None = frame
-    while outer:  # so that each records how it ended
-        outer.task._has_spent, outer = True, outer.outer
-    return Payer(tenant or node.tenant, user or node.user, node.cost_center, frame.task._lineage)
+    for around in block.and_outer():  # so that each records how it ended
+        around.task._has_spent = True
+    return Payer(tenant or node.tenant, user or node.user, node.cost_center, block.task._lineage)
 
 
 def _root_node(key: str, terms: Terms, config: Config) -> TaskNode:

@@ -39,21 +39,21 @@ class Admin:
 
     def cancel(self, task: str, *, by: str | None = None, reason: str | None = None) -> None:
         target = named_scope(task=task)
-        self._ledger.run(lambda tx: controls.set_stopped(tx, target, True, by, reason))
+        self._ledger.apply(lambda tx: controls.set_stopped(tx, target, True, by, reason))
 
     def stop(self, *, by: str | None = None, reason: str | None = None, **scope: str | None) -> None:
         """Turn on the kill switch for one scope, `provider` or `tool`, or with none named for all."""
         target = named_scope(**scope)
-        self._ledger.run(lambda tx: controls.set_stopped(tx, target, True, by, reason))
+        self._ledger.apply(lambda tx: controls.set_stopped(tx, target, True, by, reason))
 
     def resume(self, *, by: str | None = None, reason: str | None = None, **scope: str | None) -> None:
         target = named_scope(**scope)
-        self._ledger.run(lambda tx: controls.set_stopped(tx, target, False, by, reason))
+        self._ledger.apply(lambda tx: controls.set_stopped(tx, target, False, by, reason))
 
     def clear_caps(self, *, by: str | None = None, reason: str | None = None, **scope: str | None) -> None:
         """Drop what `set_cap` set for a scope, so that the file's caps apply again."""
         target = named_scope(**scope)
-        self._ledger.run(lambda tx: controls.clear_caps(tx, target, by, reason))
+        self._ledger.apply(lambda tx: controls.clear_caps(tx, target, by, reason))
 
     def approve(
         self, approval: str, *, by: str, reason: str | None = None, seconds: float | None = None

@@ -1,5 +1,6 @@
 """`reserve` and the operation that it returns."""
 
+import asyncio
 import hashlib
 import json
 from dataclasses import KW_ONLY, dataclass
@@ -7,7 +8,7 @@ from decimal import Decimal
 from typing import Self
 
 from budgetguard.concurrency import BLOCKING, Runtime, finish
-from budgetguard.errors import OperationConflict, Refused
+from budgetguard.errors import LedgerUnavailable, OperationConflict, Refused
 from budgetguard.ledger import task_tree, transitions
 from budgetguard.ledger.admission import Admission
 from budgetguard.ledger.asks import Ask
@@ -85,7 +86,9 @@ class Operation:
     def __init__(self, hold: Hold) -> None:
         self._hold = hold
         self._reserved_at = hold.record.reserved_at
-        self._has_submitted = self._lost_submit = False
+        self._has_submitted = False
+        # Such a holder knows nothing of what another worker went on to send, so it cannot release that.
+        self._is_bystander = hold.record.state == "reserved"
 
     def __repr__(self) -> str:
         record = self._hold.record
@@ -168,12 +171,20 @@ class Operation:
                 task_tree.refuse_if_out_of_time(tx, task_tree.lineage_of(tx, record.task))
             transitions.submit(tx, record, claim, timeout)
 
+        def take_back(tx: Transaction, record: Record) -> None:
+            if record.state == "submitted" and record.details.get("claim") == claim:
+                transitions.release(tx, record, "never sent")
+
         try:
             await self._hold.change(runtime, submit)
         except OperationConflict:
-            self._lost_submit = not self._has_submitted
+            self._is_bystander = not self._has_submitted
             raise
-        self._has_submitted, self._lost_submit, self._reserved_at = True, False, self._hold.record.reserved_at
+        except (LedgerUnavailable, asyncio.CancelledError, KeyboardInterrupt):
+            self._hold.conclude_soon(take_back)  # it may commit all the same, but the effect will not follow
+            raise
+        self._has_submitted, self._is_bystander = True, False
+        self._reserved_at = self._hold.record.reserved_at
         return self
 
     async def _settle(self, runtime: Runtime, actual: Amount | Receipt) -> Self:
@@ -188,8 +199,8 @@ class Operation:
 
     async def _release(self, runtime: Runtime, reason: str | None) -> Self:
         def release(tx: Transaction, record: Record) -> None:
-            # A worker that lost the race to submit, or holds an earlier reservation, proves nothing.
-            if record.reserved_at == self._reserved_at and not self._lost_submit:
+            is_same_hold = record.reserved_at == self._reserved_at  # it may have been admitted again
+            if is_same_hold and not (self._is_bystander and "claim" in record.details):
                 transitions.release(tx, record, reason)
 
         return await self._conclude(runtime, release)

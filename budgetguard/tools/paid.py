@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, cast
 
 from budgetguard.concurrency import ASYNC, BLOCKING, Runtime, finish
-from budgetguard.errors import ConfigError, NotCharged, OperationConflict, Unbounded
+from budgetguard.errors import ApprovalRequired, ConfigError, NotCharged, OperationConflict, Unbounded
 from budgetguard.ledger import transitions
 from budgetguard.ledger.scopes import new_id
 from budgetguard.money import Amount, Money, parse_money
@@ -26,8 +26,13 @@ class Parts(Protocol):
     spending: Spending
 
 
-lookups: dict[str, Lookup] = {}
-"""By tool name, for reconciliation in a process that has imported the tools."""
+_lookups: dict[tuple[str | None, str], dict[object, Lookup | None]] = {}
+
+
+def lookup_for(provider: str | None, tool: str) -> Lookup | None:
+    """For reconciliation in a process that has imported the tool. Namesakes cannot speak for each other."""
+    namesakes = list(_lookups.get((provider, tool), {}).values())
+    return namesakes[0] if len(namesakes) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,14 @@ class PaidTool:
     timeout: float = SUBMITTED_SECONDS
 
     def __call__(self, tool: Tool) -> Tool:
+        if not callable(tool):
+            raise ConfigError('paid needs its parentheses, as in @paid("$1")')
         name, signature = self.name or tool.__name__, inspect.signature(tool)
         if inspect.isgeneratorfunction(tool) or inspect.isasyncgenfunction(tool):
             raise ConfigError(f"{name} is a generator, so it would be settled before it has run")
         if self.max_cost is not None and not callable(self.max_cost):
             parse_money(self.max_cost)
-        if self.lookup:
-            lookups[name] = self.lookup
+        _lookups.setdefault((self.provider or name, name), {})[getattr(tool, "__code__", tool)] = self.lookup
         takes_key = _KEY_PARAMETER in signature.parameters
         # Frameworks show a tool's parameters to the model, which must not choose the key.
         shown = signature.replace(
@@ -58,10 +64,12 @@ class PaidTool:
         )
 
         def run(runtime: Runtime, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            shown.bind(*args, **kwargs)  # a wrong call fails before anything is held
+            given = shown.bind(*args, **kwargs)  # a wrong call fails before anything is held
 
             def effect(key: str) -> Any:
-                return tool(*args, **kwargs, **({_KEY_PARAMETER: key} if takes_key else {}))
+                full = signature.bind_partial()
+                full.arguments.update(given.arguments, **({_KEY_PARAMETER: key} if takes_key else {}))
+                return tool(*full.args, **full.kwargs)
 
             return self._run(runtime, name, effect, args, kwargs)
 
@@ -96,7 +104,14 @@ class PaidTool:
         }
         admit = functools.partial(reserve, spending, runtime, key, hold, is_ceiling=most is None, **terms)  # type: ignore[arg-type]
 
-        operation = await admit()
+        try:
+            operation = await admit()
+        except ApprovalRequired:
+            if self.key:
+                raise
+            raise ConfigError(
+                f"The tool {name} needs approval, so give it a key= that finds the grant again"
+            ) from None
         if operation.state != "reserved":  # a retry: the effect may have happened
             if receipt := await self._find_receipt(runtime, operation):
                 return receipt
@@ -109,10 +124,12 @@ class PaidTool:
                 await operation._hold.settle(runtime, hold.nanos, assumed=most is None)
             else:
                 await operation._settle(runtime, actual)
-        except NotCharged as proof:
-            await operation._release(runtime, str(proof) or None)
-            raise
         except BaseException as error:
+            # One from an inner paid tool says nothing of what this one did before.
+            if isinstance(error, NotCharged) and not vars(error).get("_is_used"):
+                vars(error)["_is_used"] = True
+                await operation._release(runtime, str(error) or None)
+                raise
             reason = f"the tool ended with {type(error).__name__}"
             operation._hold.conclude_soon(lambda tx, record: transitions.mark_unknown(tx, record, reason))
             raise

@@ -12,7 +12,7 @@ from budgetguard.ledger.schema import Record, operations, select_rows
 from budgetguard.ledger.transaction import decode_rows
 from budgetguard.spending import Hold
 from budgetguard.tools.operations import Operation
-from budgetguard.tools.paid import look_up, lookups
+from budgetguard.tools.paid import look_up, lookup_for
 
 log = logging.getLogger("budgetguard")
 
@@ -57,8 +57,8 @@ def reconcile(ledger: Ledger, fetchers: Sequence[Fetch]) -> Reconciled:
 )
 def _ask_tool(hold: Hold) -> None:
     for tool in hold.record.details.get("tools", ()):
-        if tool in lookups:
-            finish(look_up(lookups[tool], Operation(hold), BLOCKING))
+        if lookup := lookup_for(hold.record.provider, tool):
+            finish(look_up(lookup, Operation(hold), BLOCKING))
 
 
 def _ask_provider(hold: Hold, fetchers: Sequence[Fetch]) -> None:
