@@ -257,6 +257,20 @@ def test_a_count_route_that_hangs_does_not_hold_up_an_async_call(guard, claude, 
         ("messages", {"tools": [{"type": "advisor_20260301", "model": "claude-opus-5-5"}]}, "advisor"),
         ("messages", {"mcp_servers": [{}], "tools": [{"type": "mcp_toolset"}]}, "mcp"),
         ("messages", {"fallbacks": "default"}, "fallbacks"),
+        (
+            "messages",
+            {"system": [{"type": "tool_addition", "tool": {"definition": {"type": "web_fetch_20260318"}}}]},
+            "web_fetch",
+        ),
+        (
+            "responses",
+            {
+                "input": [
+                    {"type": "configuration_update", "tools": {"add": [{"definition": {"type": "mcp"}}]}}
+                ]
+            },
+            "mcp",
+        ),
     ],
 )
 def test_what_has_no_bound_is_refused_with_the_line_that_allows_it(make_guard, route, fields, name):
@@ -312,3 +326,26 @@ def test_json_nested_too_deeply_is_refused(guard, gpt, provider, depth):
     with pytest.raises(Unbounded, match="more than 200 levels"):
         gpt(guard).post("/chat/completions", content=content.encode(), cast_to=object)
     assert provider.requests == []
+
+
+@pytest.mark.parametrize("tiktoken", [False, pytest.param(True, marks=needs_tiktoken)])
+def test_a_bound_that_only_seems_to_fill_the_window_does_not_shorten_the_answer(
+    make_guard, gpt, provider, tiktoken
+):
+    tools = [
+        {"type": "function", "function": {"name": f"t{n}", "description": PROSE * 11}} for n in range(110)
+    ]
+    guard, provider.reply = make_guard(tiktoken=tiktoken), Reply(content={})
+    chat(gpt(guard), model="gpt-4o", tools=tools)
+    chat(gpt(guard), model="gpt-4o", messages=[{"role": "user", "content": PROSE * 1400}])
+    assert [request.body["max_completion_tokens"] for request in provider.requests] == [16384, 16384]
+
+
+def test_a_batch_holds_its_pdfs_by_their_pages(guard):
+    source = {"type": "base64", "data": pdf_of(2)["file"]["file_data"].partition(",")[2]}
+    params = {
+        "model": "claude-sonnet-4-6",
+        "max_tokens": 100,
+        "messages": user({"type": "document", "source": source}),
+    }
+    assert D("0.015") < guard.quote("messages/batches", requests=[{"params": params}]).hold < D("0.03")

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from unittest import mock
 
 import anthropic
 import openai
@@ -13,7 +14,7 @@ from botocore.credentials import Credentials
 import budgetguard
 from budgetguard import BudgetExceeded, ConfigError, Unbounded
 from budgetguard.clients import sdks
-from budgetguard.testing import FakeProvider
+from budgetguard.testing import FakeProvider, Reply
 from tests.support import chat, message, records, states, used
 
 BEDROCK_MODEL = "us.anthropic.claude-haiku-4-5-20251001-v1:0"
@@ -118,6 +119,7 @@ def module_settings(provider, monkeypatch):
         "base_url": f"{provider.url}/v1/",
         "api_type": None,
         "_client": None,
+        "http_client": None,
     }.items():
         monkeypatch.setattr(openai, name, value)
 
@@ -135,11 +137,13 @@ def test_install_guards_later_clients_once_and_can_be_undone(guard, provider, mo
         asyncio.run(message(anthropic.AsyncAnthropic(**provider.anthropic)))
         message(cloud_client("AnthropicBedrock", provider.url), model=BEDROCK_MODEL)
         chat(openai)
+        openai.http_client = openai.DefaultHttpxClient()
+        chat(openai)
     finally:
         guard.uninstall()
     chat(openai.OpenAI(**provider.openai))
     chat(openai)
-    assert [record.tenant for record in records(guard)] == [None, "acme", None, None, None]
+    assert [record.tenant for record in records(guard)] == [None, "acme", None, None, None, None]
 
 
 def test_the_module_stand_ins(provider, module_settings):
@@ -154,6 +158,9 @@ def test_the_module_stand_ins(provider, module_settings):
     guarded_openai.api_key = "another-key"
     chat(guarded_openai, model="gpt-4o")
     assert provider.requests[-1].headers["authorization"] == "Bearer another-key"
+    with mock.patch.object(guarded_openai, "OpenAI"), mock.patch.object(guarded_openai, "api_key", "patched"):
+        assert isinstance(openai.OpenAI, type) and openai.api_key == "patched"
+    assert openai.api_key == "another-key"
     chat(openai, model="gpt-4o")  # the real module stays bare
     assert budgetguard.audit().operations == 4
 
@@ -169,3 +176,13 @@ def test_an_sdk_that_is_too_old_or_has_moved_its_seam_is_refused(guard, provider
     monkeypatch.setattr(sdks, "_named", sdks.Sdk)
     with pytest.raises(ConfigError, match=r"0\.99\.1 is too old"):
         guard.wrap(client)
+
+
+def test_azure_behind_a_path_prefix_finds_its_routes(guard, provider):
+    options = {"azure_endpoint": f"{provider.url}/team", "azure_deployment": "gpt-4o", "api_version": "1"}
+    client = guard.wrap(openai.AzureOpenAI(**options, api_key="key"))
+    provider.reply = Reply(content={"usage": {"input_tokens": 1, "output_tokens": 1}})
+    client.responses.create(model="gpt-4o", input="hi")
+    chat(client)
+    client.files.create(file=b"x", purpose="user_data")
+    assert states(guard) == ["settled"] * 2

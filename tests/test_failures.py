@@ -164,3 +164,14 @@ def test_a_body_that_cannot_be_read_in_advance_is_refused(guard, gpt, provider):
     with pytest.raises(Unbounded, match="in advance"):
         gpt(guard).post("/chat/completions", content=iter([b"{}"]), cast_to=httpx2.Response)
     assert provider.requests == []
+
+
+def test_a_request_with_an_illegal_header_never_left(guard, gpt, provider):
+    assert isinstance(outcome(lambda: chat(gpt(guard, api_key="key\n"))), Exception)
+    assert provider.requests == [] and used(guard.balance()) == (0, 0, 0)
+
+
+def test_half_a_surrogate_pair_in_an_answer_does_not_hide_its_usage(guard, provider, call):
+    provider.reply = Reply(text="\ud83d")
+    call(guard)
+    assert guard.balance().spent == provider.bill

@@ -265,3 +265,8 @@ def test_an_answer_with_an_unpriced_part_is_charged_high_and_marked(guard, gpt, 
     tier, audio = records(guard)
     assert tier.assumed and tier.amount == 2.5 * 90_000
     assert audio.assumed and audio.amount == audio.hold
+
+
+def test_a_model_that_the_table_lists_as_free_is_not_refused(guard):
+    request = {"base_url": "https://openrouter.ai/api/v1", "model": "deepseek/deepseek-r1:free"}
+    assert guard.quote("chat/completions", **request).hold == 0

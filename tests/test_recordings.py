@@ -3,6 +3,7 @@
 import gzip
 import json
 import statistics
+import time
 from decimal import Decimal
 
 import anthropic
@@ -12,8 +13,12 @@ import pytest
 from genai_prices import Usage, calc_price
 
 from budgetguard import Unbounded
+from budgetguard.endpoints import classify
+from budgetguard.endpoints.base import Site
+from budgetguard.endpoints.counting import count_locally
 from budgetguard.money import to_decimal
-from tests.support import SHARED, D, records
+from budgetguard.pricing import Vendor
+from tests.support import SHARED, D, needs_tiktoken, records
 
 RECORDINGS = SHARED / "recorded" / "exchanges.jsonl.gz"
 CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -142,6 +147,31 @@ def test_no_hold_is_low_and_each_settlement_is_exact(make_guard):
         print(
             f"hold over cost, {label} ({len(chosen)}): median {cuts[9]:.0f}, 95th percentile {cuts[18]:.0f}"
         )
+
+
+@needs_tiktoken
+def test_no_counted_input_is_below_the_real_one(guard):
+    counted = 0
+    for exchange in map(json.loads, gzip.decompress(RECORDINGS.read_bytes()).splitlines()):
+        usage, route = exchange["usage"], exchange["path"].removeprefix("/v1/")
+        if not usage or any(tag.startswith(("server_tool:", "iterations")) for tag in exchange["tags"]):
+            continue
+        site = Site(guard.config, guard.prices, Vendor(exchange["provider"]))
+        request = classify("POST", route).endpoint(
+            site, exchange["request"], json.dumps(exchange["request"]).encode()
+        )
+        if tokens := count_locally(request, time.monotonic() + 20):
+            fields = (
+                "prompt_tokens",
+                "input_tokens",
+                "cache_read_input_tokens",
+                "cache_creation_input_tokens",
+            )
+            assert tokens + request.inputs.audio_tokens >= sum(usage.get(f) or 0 for f in fields), exchange[
+                "id"
+            ]
+            counted += 1
+    assert counted > 800
 
 
 def test_without_ceilings_only_server_tools_are_refused(guard):

@@ -236,3 +236,19 @@ def test_draining_settles_a_stopped_stream_exactly(make_guard, gpt, provider, ho
 
     asyncio.run(stop())
     assert used(guard.balance()) == (provider.bill, 0, 0)
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+def test_a_caller_who_stops_at_the_finish_reason_is_settled_exactly(guard, gpt, provider, is_async):
+    provider.reply = Reply(chunk_delay=0.02)
+
+    async def read():
+        async with await chat(gpt(guard, openai.AsyncOpenAI), stream=True) as stream:
+            await anext(chunk async for chunk in stream if chunk.choices[0].finish_reason)
+
+    if is_async:
+        asyncio.run(read())
+    else:
+        with chat(gpt(guard), stream=True) as stream:
+            next(chunk for chunk in stream if chunk.choices[0].finish_reason)
+    assert used(guard.balance()) == (provider.bill, 0, 0)

@@ -6,8 +6,8 @@ import msgspec
 
 from budgetguard.clients.wire import Sending, Wire, is_signed, with_body
 from budgetguard.endpoints.base import Json, reported
-from budgetguard.endpoints.counting import count_locally, prompt_text, with_margin
-from budgetguard.endpoints.prompted import Prompted
+from budgetguard.endpoints.counting import count_locally, prompt_text
+from budgetguard.endpoints.prompted import Prompted, with_margin
 from budgetguard.endpoints.responses import Responses
 
 COUNT_SECONDS = 1.7
@@ -17,11 +17,17 @@ async def count_input(endpoint: Prompted, wire: Wire, sending: Sending | None) -
     """Set `endpoint.counted`. If counting fails or is slow, the quick bound stands."""
     deadline = time.monotonic() + COUNT_SECONDS
 
-    async def count() -> int | None:
-        tokens = await wire.runtime.offload(lambda: count_locally(endpoint, deadline))
-        if tokens or sending is None or is_signed(sending.request) or time.monotonic() >= deadline:
-            return tokens
+    async def locally() -> int | None:
+        return await wire.runtime.offload(lambda: count_locally(endpoint, deadline))
+
+    async def remotely() -> int | None:
+        if sending is None or is_signed(sending.request) or time.monotonic() >= deadline:
+            return None
         return await _ask_provider(endpoint, wire, sending, deadline - time.monotonic())
+
+    async def count() -> int | None:
+        first, second = (locally, remotely) if endpoint.model.is_openai else (remotely, locally)
+        return await first() or await second()
 
     endpoint.counted = await wire.runtime.within(COUNT_SECONDS, count()) or endpoint.quick_bound
 

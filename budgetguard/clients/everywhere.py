@@ -26,11 +26,28 @@ def uninstall() -> None:
 
 
 def _reset_module_client() -> None:
-    """`openai.chat...` uses one hidden client, which keeps its HTTP client in a public setting."""
+    """`openai.chat...` uses one hidden client, which is made anew at its next use."""
     if openai := sys.modules.get("openai"):
-        if isinstance(openai.http_client, GuardedHttp):
-            vars(openai)["http_client"] = openai.http_client.__wrapped__
         openai._reset_client()
+
+
+def _keep_proxy_on_client(module_client: Any) -> None:
+    """That client keeps its HTTP client in the setting `openai.http_client`, which the app may replace."""
+    setting = module_client._client
+
+    def read(client: Any) -> Any:
+        http, proxy = setting.fget(client), vars(client).get("_budgetguard_proxy")
+        if proxy is not None and proxy.__wrapped__ is not http:
+            vars(client)["_budgetguard_proxy"] = None
+            return attach(client, proxy._self_exchange.binding)._client
+        return http if proxy is None else proxy
+
+    def write(client: Any, http: Any) -> None:
+        if isinstance(http, GuardedHttp):
+            vars(client)["_budgetguard_proxy"], http = http, http.__wrapped__
+        setting.fset(client, http)
+
+    module_client._client = property(read, write)
 
 
 @functools.cache
@@ -46,3 +63,4 @@ def _patch_constructors() -> None:
 
     for name in OLDEST:
         wrapt.register_post_import_hook(patch, f"{name}._base_client")
+    wrapt.register_post_import_hook(lambda openai: _keep_proxy_on_client(openai._ModuleClient), "openai")

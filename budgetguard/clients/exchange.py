@@ -3,11 +3,8 @@
 `build_request` plans it. `send` runs once for each attempt, the SDK's own retries included.
 """
 
-import contextlib
 import contextvars
 from typing import Any
-
-import msgspec
 
 from budgetguard.clients import failures
 from budgetguard.clients.attempt import Attempt, admit
@@ -19,6 +16,7 @@ from budgetguard.clients.uploads import BatchUpload
 from budgetguard.clients.wire import Request, Response, Sending, Wire, with_body
 from budgetguard.concurrency import finish
 from budgetguard.endpoints import Route
+from budgetguard.endpoints.bodies import parse_reply
 from budgetguard.endpoints.ceilings import Unmetered
 from budgetguard.endpoints.streams import scanner_for
 from budgetguard.errors import Refused
@@ -27,7 +25,6 @@ from budgetguard.tasks import Payer, current_task
 
 _PLAN = "budgetguard"  # the key among a request's extensions
 _last_payer: contextvars.ContextVar[Payer | None] = contextvars.ContextVar("budgetguard_payer", default=None)
-_decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class Exchange:
@@ -160,9 +157,8 @@ class Exchange:
                 if not sending.options.get("stream"):
                     await wire.read(response)
                 return response
-            content = await wire.read(response)
-            with contextlib.suppress(ValueError, RecursionError):  # the SDK reports a malformed reply
-                reader.read(_decode(content))
+            if (reply := parse_reply(await wire.read(response))) is not None:
+                reader.read(reply)
         await outcome.conclude("the reply has no usage")
         if outcome.refusal:
             outcome.refusal.partial = reader.reply

@@ -16,6 +16,8 @@ _SENT_ELSEWHERE = (307, 308)
 
 
 def never_left(error: BaseException) -> bool:
+    if type(error).__name__ == "LocalProtocolError":  # such as a key that ends in a line break
+        return str(error).startswith("Illegal header")
     cause = error.__cause__
     # The SDKs' aiohttp transports report a connection that dropped after sending as a failure to connect.
     if cause is not None and type(cause).__module__.startswith("aiohttp"):

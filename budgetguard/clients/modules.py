@@ -21,16 +21,25 @@ _MODULE_SETTINGS = (
         "max_retries",
     ),
     *("default_headers", "default_query", "http_client"),
-    *("api_version", "azure_endpoint", "azure_ad_token", "azure_ad_token_provider", "bedrock_token_provider"),
+    *(
+        "api_type",
+        "api_version",
+        "azure_endpoint",
+        "azure_ad_token",
+        "azure_ad_token_provider",
+        "bedrock_token_provider",
+    ),
 )
 
 
 class GuardedModule(ModuleType):
-    """Reads and writes go to the real module, so `openai.api_key = ...` works as it did."""
+    """Settings are the real module's, so `openai.api_key = ...` works as it did."""
 
     def __init__(self, name: str, binding: Binding) -> None:
         super().__init__(f"budgetguard.{name}")
-        vars(self).update(_real=importlib.import_module(name), _binding=binding, _module_client=(None, None))
+        vars(self).update(
+            _real=importlib.import_module(name), _binding=binding, _replaced={}, _module_client=(None, None)
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name not in ("__version__", "__all__"):
@@ -45,10 +54,18 @@ class GuardedModule(ModuleType):
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("__"):
-            vars(self)[name] = value
-        else:
+        if name in _MODULE_SETTINGS:
+            self._replaced[name] = getattr(self._real, name, None)
             setattr(self._real, name, value)
+        else:
+            vars(self)[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        """How `mock.patch` undoes itself."""
+        if name in self._replaced:
+            setattr(self._real, name, self._replaced.pop(name))
+        else:
+            super().__delattr__(name)
 
     def __dir__(self) -> list[str]:
         return dir(self._real)

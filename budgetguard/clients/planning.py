@@ -50,7 +50,8 @@ def address_of(method: str, url: str, base: bytes, sdk: str, default_vendor: str
     """Finds the route behind whatever prefix a gateway or Azure puts before it."""
     full_path = urlsplit(url).path
     prefixes = r"(openai/)?(v1/)?(deployments/[^/]+/)?" if sdk == "openai" else r"(anthropic/)?(v1/)?"
-    path = re.sub(f"^{prefixes}", "", full_path.removeprefix(base.decode()).strip("/"))
+    root = re.sub(r"(?<=/openai/)deployments/[^/]+/$", "", base.decode())  # only some routes go below that
+    path = re.sub(f"^{prefixes}", "", full_path.removeprefix(root).strip("/"))
     route = classify(method.upper(), path)
     if sdk == "openai" and (deployment := re.search(r"/deployments/([^/]+)/", full_path)):
         route = route._replace(model=unquote(deployment[1]))

@@ -19,6 +19,7 @@ from budgetguard.errors import Cancelled, Refused
 
 Flavour = Callable[[Refused], Refused]
 
+_USAGE_SECONDS = 1.0
 _ABANDONED = "the stream was left before its end"
 _open: set["_Relay"] = set()
 
@@ -94,21 +95,28 @@ class _Relay:
         """The response was garbage collected, on any thread and at any moment."""
         if not self._is_left and self._pid == os.getpid():
             self._is_left = True
-            if not self._drains:
+            if not (self._drains or self.scanner.reader.has_answer):
                 self._give_up(_ABANDONED)
             with contextlib.suppress(RuntimeError):  # no thread can start at exit
-                self._spawn(self._drain)
+                self._spawn(self._drain if self._drains else self._finish)
 
     async def _drain(self) -> None:
         try:
             with contextlib.suppress(Exception):
-                if not self._is_concluded:
-                    await self._wire.exhaust(_Body(self._source.stream, self))
+                await self._read_rest()
         finally:
             await self._finish()
 
+    async def _read_rest(self) -> None:
+        if not self._is_concluded:
+            await self._wire.exhaust(_Body(self._source.stream, self))
+
     async def _finish(self) -> None:
         try:
+            if (
+                self.scanner.reader.has_answer and not self._is_concluded
+            ):  # the caller stopped at finish_reason
+                await self._wire.runtime.within(_USAGE_SECONDS, self._read_rest())
             await self._wire.close(self._source)
         finally:
             await self._conclude(_ABANDONED)

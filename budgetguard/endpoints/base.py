@@ -41,6 +41,7 @@ class Reader:
         self.details = details or {}  # of the operation, when a later reply is read for it
         self.reply: Json = {}
         self.ended = False  # nothing more will be learned
+        self.has_answer = False  # the text is complete, so the usage is about to follow
 
     def read(self, reply: Json) -> None:
         self.reply, self.ended = reply, True

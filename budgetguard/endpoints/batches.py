@@ -1,5 +1,6 @@
 """Batches: every request is capped and bounded, held at creation, and settled from the results."""
 
+import time
 from collections.abc import Iterable
 from typing import IO, Any
 
@@ -10,6 +11,7 @@ from budgetguard.endpoints.base import Endpoint, Json, Reader, Site, entries, re
 from budgetguard.endpoints.bodies import parse_body
 from budgetguard.endpoints.chat import Chat
 from budgetguard.endpoints.completions import Completions
+from budgetguard.endpoints.counting import count_locally
 from budgetguard.endpoints.embeddings import Embeddings
 from budgetguard.endpoints.prompted import Prompted
 from budgetguard.endpoints.responses import Responses, ResponsesReader
@@ -17,6 +19,7 @@ from budgetguard.errors import Refused, Unbounded
 from budgetguard.pricing import Model, Part, Pass, Usage
 
 _BATCH_SECONDS = 26 * 3600
+_PDF_SECONDS = 5
 _BATCHABLE: dict[str, type[Prompted]] = {
     kind.routes[0]: kind for kind in (Chat, Completions, Embeddings, Responses)
 }
@@ -31,16 +34,22 @@ class Manifest(msgspec.Struct):
     model: str | None = None
     tools: set[str] = set()
 
-    def add(self, kind: type[Prompted], site: Site, body: Json, most_output: int | None) -> None:
-        """Cap one request, in place, and count it."""
-        request = kind(site._replace(in_batch=True), body, msgspec.json.encode(body))
-        request.prepare(most_output)
+    def add(self, request: Prompted) -> None:
+        if request.inputs.pdfs:  # or each would hold a whole context window
+            request.counted = count_locally(request, time.monotonic() + _PDF_SECONDS)
         ask = request.ask(request.passes(), may_lower=False)
         self.hold += ask.amount(ask.units)
         self.requests += 1
         self.largest_prompt = max(self.largest_prompt, request.input_bound)
         self.model = self.model or request.model.name
         self.tools.update(request.tools)
+
+
+def _capped(kind: type[Prompted], site: Site, body: Json, most_output: int | None) -> Prompted:
+    """One request of a batch. Its body is capped in place."""
+    request = kind(site._replace(in_batch=True), body, msgspec.json.encode(body))
+    request.prepare(most_output)
+    return request
 
 
 def cap_batch_file(
@@ -54,7 +63,7 @@ def cap_batch_file(
             entry = parse_body(line)
             route = str(entry.get("url")).removeprefix("/v1").strip("/")
             if route in _BATCHABLE:
-                manifest.add(_BATCHABLE[route], site, section(entry, "body"), most_output)
+                manifest.add(_capped(_BATCHABLE[route], site, section(entry, "body"), most_output))
             elif route != "moderations":
                 manifest.hold += site.prices.ceiling(route, is_tool=False)
                 manifest.tools.add(route)
@@ -135,12 +144,19 @@ class AnthropicBatch(_Batch):
     routes = ("messages/batches",)
     results = {"messages/batches/*/results": ResultsReader}
 
+    bound_is_slow = True
+
     def prepare(self, most_output: int | None) -> None:
+        bodies = (section(request, "params") for request in entries(self.body, "requests"))
+        self._requests = [_capped(messages.Messages, self.site, body, most_output) for body in bodies]
+        self.details["results"] = len(self._requests)
+        self.is_rewritten = any(request.content() is not request.raw for request in self._requests)
+
+    def passes(self) -> list[Pass]:
         self.manifest = Manifest()
-        for request in entries(self.body, "requests"):
-            self.manifest.add(messages.Messages, self.site, section(request, "params"), most_output)
-        self.details["results"] = self.manifest.requests
-        self.is_rewritten = self.site.config.mode == "enforce"
+        for request in self._requests:
+            self.manifest.add(request)
+        return super().passes()
 
     def reader(self) -> Reader:
         return AnthropicBatchReader()

@@ -1,7 +1,9 @@
 """Reading a request's JSON, within stated limits."""
 
+import contextlib
 import gc
 import io
+import json
 from typing import IO, Any
 
 import msgspec
@@ -30,6 +32,15 @@ def parse_body(raw: object) -> Json:
         if not (level := gc.get_referents(*level)):  # the contents of every container, at C speed
             return body
     raise _too_deep()
+
+
+def parse_reply(content: bytes) -> Json | None:
+    """None for a malformed reply, which the SDK reports in its own way."""
+    # Only Python's own parser takes all that the SDK's does, such as half a surrogate pair.
+    for parse in (_decode, json.loads):
+        with contextlib.suppress(ValueError, RecursionError):
+            return reply if isinstance(reply := parse(content), dict) else None
+    return None
 
 
 def _too_deep() -> Unbounded:

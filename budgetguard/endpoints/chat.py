@@ -18,7 +18,7 @@ class ChatReader(Reader):
 
     hides_usage = is_stored = reports_cost = False
     search_unit: str | None = None
-    _was_cut = _has_finished = _usage_is_final = False
+    _was_cut = _usage_is_final = False
 
     def read(self, reply: Json) -> None:
         super().read(reply)
@@ -28,11 +28,11 @@ class ChatReader(Reader):
     def read_event(self, event: Json) -> bool:
         reasons = {str(choice.get("finish_reason")) for choice in entries(event, "choices")} - {"None", ""}
         self._was_cut |= "length" in reasons
-        self._has_finished |= bool(reasons)
+        self.has_answer |= bool(reasons)
         self.reply.update({k: event[k] for k in ("id", "model", "service_tier", "usage") if event.get(k)})
         is_usage_chunk = bool(event.get("usage")) and not event.get("choices")
         # Some servers put running totals on every chunk. Those count only at the stream's end mark.
-        self._usage_is_final |= is_usage_chunk and self._has_finished
+        self._usage_is_final |= is_usage_chunk and self.has_answer
         return not (is_usage_chunk and self.hides_usage)
 
     def read_end(self) -> None:

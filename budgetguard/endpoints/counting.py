@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import io
+import json
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import msgspec
 
 from budgetguard.concurrency import start_thread
-from budgetguard.endpoints.prompted import Prompted
+from budgetguard.endpoints.base import entries
+from budgetguard.endpoints.prompted import Prompted, with_margin
 
 _SLICE = 4000  # tiktoken is slow on a long run without spaces, and can panic; cutting only adds tokens
 _FRAME = 4  # tokens around each value: a role, separators, a field's name
+_PREAMBLE, _TOOL = 300, 20  # tokens of instructions around tools, schemas and audio, and for each tool
 _PDF_PAGE = 4000
 _NOT_TEXT = ("image_url", "file_data", "input_audio", "audio_url")
 _OPAQUE = (
@@ -23,30 +26,31 @@ _OPAQUE = (
 )  # rendered in a form that we cannot count, but never above their bytes
 
 
-def with_margin(tokens: int) -> int:
-    return tokens + tokens // 25 + 32
-
-
 def prompt_text(request: Prompted) -> tuple[list[str], int] | None:
     """The prompt's text, and a bound on the tokens beside it. None if the request does not show it all."""
     inputs = request.inputs
     if inputs.is_hidden or b'"data:text/' in request.raw:
         return None
     texts: list[str] = []
-    other = inputs.allowance + inputs.image_tokens
+    tools = len(entries(request.body, "tools") + entries(request.body, "functions") + inputs.tools)
+    other = inputs.allowance + inputs.image_tokens + _PREAMBLE + _TOOL * tools
     is_prompt = (*request.prompt_fields, "instructions", "prompt").__contains__
     for value in _leaves([value for field, value in request.body.items() if is_prompt(field)]):
         other += _FRAME + (len(value) if isinstance(value, bytes) else 0)
         texts += [value] if isinstance(value, str) else []
-    return texts, other + len(
-        msgspec.json.encode({f: v for f, v in request.body.items() if not is_prompt(f)})
-    )
+    rest = {field: value for field, value in request.body.items() if not is_prompt(field)}
+    return [*texts, json.dumps(rest, ensure_ascii=False)], other  # a schema renders shorter than its JSON
 
 
 def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, dict):
+        if value.get("type") == "base64":
+            return
+        is_tool_result = value.get("role") == "tool" or "output" in value
         for field, inner in value.items():
-            if field in _OPAQUE:
+            if is_tool_result and isinstance(inner, str):  # parallel results reach the model as JSON
+                yield json.dumps(inner, ensure_ascii=False)
+            elif field in _OPAQUE:
                 yield msgspec.json.encode(inner)
             elif field not in _NOT_TEXT:
                 yield from _leaves(inner)
@@ -58,14 +62,11 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def count_locally(request: Prompted, deadline: float) -> int | None:
-    """With tiktoken for the models that it knows. None if that fails or takes too long."""
+    """With tiktoken for the models that it knows, and PDFs by their pages. None if that fails or is slow."""
     with contextlib.suppress(BaseException):  # a panic in tiktoken's Rust is no Exception
-        shown = prompt_text(request) if request.model.is_openai else None
-        encoding = (
-            _encoding_for(request.model.listed_as, deadline)
-            if request.site.config.tiktoken and shown
-            else None
-        )
+        can_encode = request.model.is_openai and request.site.config.tiktoken
+        shown = prompt_text(request) if can_encode or request.inputs.pdfs else None
+        encoding = _encoding_for(request.model.listed_as, deadline) if can_encode and shown else None
         if shown and (encoding or request.inputs.pdfs):
             texts, other = shown
             tokens = 0

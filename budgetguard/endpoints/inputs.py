@@ -3,7 +3,7 @@
 import unicodedata
 from typing import Any
 
-from budgetguard.endpoints.base import Json, section
+from budgetguard.endpoints.base import Json, entries, section
 from budgetguard.pricing import Model
 
 _LOW_DETAIL_IMAGE = 5000
@@ -24,7 +24,15 @@ _TEXT = {
         "apply_patch_call",
     ),
     *("thinking", "redacted_thinking", "compaction", "fallback", "container_upload"),
-    *("tool_reference", "tool_addition", "tool_removal", "tool_search_call", "additional_tools"),
+    *(
+        "tool_reference",
+        "tool_addition",
+        "tool_removal",
+        "tool_search_call",
+        "additional_tools",
+        "configuration_update",
+        "compaction_trigger",
+    ),
     *("mcp_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
 }
 _TEXT_ENDINGS = ("_output", "_result", "_error", "tool_use")
@@ -36,12 +44,12 @@ class Inputs:
     def __init__(self, model: Model) -> None:
         self._model = model
         self.media_bytes = 0  # of the request, which are not read as text
-        self.image_tokens = 0
+        self.images = self.image_tokens = 0
         self.audio_tokens = 0
         self.allowance = 0  # tokens that the provider adds around what was sent
         self.pdfs: list[str] = []
         self.is_hidden = False  # the provider has input that the request only points to
-        self.has_hidden_audio = self.has_citations = False
+        self.has_hidden_audio = self.has_citations = self.asks_for_compaction = False
         self.cache_lifetimes: set[str] = set()
         self.tools: list[Any] = []  # declared inside the conversation
 
@@ -60,6 +68,9 @@ class Inputs:
         if type(kind) is not str:
             kind = "message" if "role" in item or "id" not in item else "item_reference"
         self.note_caching(item)
+        if ("tools" in item or "tool" in item) and kind != "mcp_list_tools":
+            self._add_tools(item)
+        self.asks_for_compaction |= kind == "compaction_trigger"
         if kind in _IMAGES:
             self._add_image(item)
         elif kind in _FILES:
@@ -73,18 +84,23 @@ class Inputs:
         ):
             if item.get("audio"):  # an earlier spoken answer, by id
                 self.is_hidden = self.has_hidden_audio = True
-            if type(item.get("tools")) is list and kind != "mcp_list_tools":
-                self.tools += item["tools"]
-            for field in ("content", "output"):
+            for field in ("content", "output", "tool_changes"):
                 if type(item.get(field)) in (list, dict):
                     self.add(item[field])
         else:  # a reference to something stored, or a kind that we have never seen
             self.is_hidden = True
 
+    def _add_tools(self, item: Json) -> None:
+        changes = section(item, "tools")
+        declared = [*entries(changes, "add"), *entries(changes, "replace"), section(item, "tool")]
+        self.tools += [change["definition"] for change in declared if "definition" in change]
+        self.tools += entries(item, "tools")
+
     def _add_image(self, item: Json) -> None:
         holder = section(item, "image_url") or section(item, "source") or item
         data = holder.get("url") or holder.get("data") or holder.get("image_url")
         self.media_bytes += len(data) if isinstance(data, str) else 0
+        self.images += 1
         is_low = holder.get("detail") == "low" and self._model.is_openai
         self.image_tokens += _LOW_DETAIL_IMAGE if is_low else self._model.image_tokens
 

@@ -10,8 +10,17 @@ from budgetguard.errors import LimitExceeded
 from budgetguard.pricing import STANDARD, Model, Pass
 
 _WORTH_COUNTING = 2000  # tokens; below this, counting saves less than it costs
+_IMAGE_IN_WINDOW = 1500
 _SLOW_BYTES = 1_000_000
 _TOOL_VARIANT = re.compile(r"(_tool_(bm25|regex)|_toolset|_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")
+
+
+def with_margin(tokens: int) -> int:
+    return tokens + tokens // 25 + 32
+
+
+def without_margin(tokens: int) -> int:
+    return tokens * 25 // 26
 
 
 class Prompted(Endpoint):
@@ -101,7 +110,7 @@ class Prompted(Endpoint):
         if not self.model.is_openai:
             tokens += growth_when_normalised(self.raw)
         if inputs.is_hidden or inputs.pdfs:
-            tokens = max(tokens, self.context_window())
+            tokens = max(tokens, self.context_window() * (self.model.image_weight if inputs.pdfs else 1))
         return tokens + inputs.image_tokens  # which some models bill above what they take of the window
 
     def context_window(self) -> int:
@@ -120,24 +129,26 @@ class Prompted(Endpoint):
         """Whether the quick bound would reprice the request, or leave our cap no room in the window."""
         thresholds = self.model.thresholds
         return self.is_worth_counting and (
-            (bool(thresholds) and self.quick_bound > thresholds[0]) or self._crowds_window()
+            (bool(thresholds) and self.quick_bound > thresholds[0]) or self._may_crowd_window()
         )
 
     def fit_cap_to_window(self) -> None:
-        """Prompt and cap together may not pass the context window, or the provider rejects the request."""
-        if self.counted and self._crowds_window():
-            self.set_cap(max(self.context_window() - self.counted, LEAST_OUTPUT))
+        """Prompt and cap together may not pass the context window, or the provider rejects the request.
 
-    def _crowds_window(self) -> bool:
-        inputs = self.inputs
-        if (
-            self.cap_source != "default_output_tokens"
-            or inputs.is_hidden
-            or inputs.pdfs
-            or inputs.image_tokens
-        ):
+        Only a real count can say so: a mere bound would shorten answers that have room.
+        """
+        if self.input_bound < self.quick_bound and self._may_crowd_window():
+            inputs = self.inputs
+            text = without_margin(self.input_bound - inputs.image_tokens)
+            room = self.context_window() - text - inputs.images * _IMAGE_IN_WINDOW
+            if LEAST_OUTPUT <= room < (self.cap or 0):
+                self.set_cap(room)
+
+    def _may_crowd_window(self) -> bool:
+        if self.cap_source != "default_output_tokens" or self.inputs.is_hidden or self.inputs.pdfs:
             return False
-        return self.input_bound + (self.cap or 0) > self.context_window()
+        is_near = self.quick_bound - self.inputs.image_tokens + (self.cap or 0) > self.context_window()
+        return is_near and b'"encrypted_content"' not in self.raw  # which counts as its bytes
 
     # The dearest rate
 

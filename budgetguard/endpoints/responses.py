@@ -59,9 +59,10 @@ class ResponsesReader(Reader):
                 for item in output
                 if item.get("type") == "code_interpreter_call"
             }
-            counts["container_gb"] = len(started) * int(
-                str(container.get("memory_limit") or "1g").rstrip("g")
-            )
+            counts["container_gb"] = len(started) * _gigabytes(container)
+        shell = section(tools.get("shell", {}), "environment")
+        if "shell_call" in calls and shell.get("type") == "container_auto":
+            counts["container_gb"] = counts.get("container_gb", 0) + _gigabytes(shell)
         if "image_generation_call" in calls:
             drawn = read_usage({"usage": tool_usage.get("image_gen")})
             painter = word(tools.get("image_generation", {}), "model") or "gpt-image-1"
@@ -125,7 +126,8 @@ class Responses(Prompted):
     def passes(self) -> list[Pass]:
         reach = self.input_bound + (self.cap or 0)
         edits = entries(self.body, "context_management")
-        if not any(reach >= whole_number(edit, "compact_threshold", 0) for edit in edits):
+        may_compact = any(reach >= whole_number(edit, "compact_threshold", 0) for edit in edits)
+        if not (may_compact or self.inputs.asks_for_compaction):
             return [self.one_pass()]
         summary = self.longest_output(self.model)  # the cap does not govern it
         return [
@@ -147,6 +149,10 @@ class Compaction(Responses):
 
     def passes(self) -> list[Pass]:
         return [self.one_pass(reread=_BUILT_IN_TOOL, capped=0, output=self.longest_output(self.model))]
+
+
+def _gigabytes(container: Json) -> int:
+    return int(str(container.get("memory_limit") or "1g").rstrip("g"))
 
 
 def _runs_on_server(tool: Json) -> bool:

@@ -7,6 +7,7 @@ import re
 import msgspec
 
 from budgetguard.endpoints.base import Reader
+from budgetguard.endpoints.bodies import parse_reply
 
 LARGEST_EVENT = 256 * 2**20
 
@@ -38,8 +39,8 @@ class Scanner:
         self.reader.read_end()
 
     def _read(self, data: bytes) -> bool:
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(event := msgspec.json.decode(data), dict):
+        if (event := parse_reply(data)) is not None:
+            with contextlib.suppress(ValueError):  # a count that cannot be true
                 return self.reader.read_event(event)
         self.reader.read_garbage()
         return True

@@ -51,6 +51,7 @@ class Model:
         listed_window = facts.get("context_window") or (self._entry and self._entry.context_window)
         self.context_window: int = settings.context_window or listed_window or _LARGEST_WINDOW
         self.image_tokens: int = facts.get("image_tokens", 36_000)
+        self.image_weight: int = facts.get("image_weight", 1)
         self.cap_field = settings.cap_field or ("max_completion_tokens" if self.is_openai else "max_tokens")
         self.thresholds = table.thresholds_of(self._entry) if self._entry else []
         self._tiers = {*settings.tiers, *(table.tiers_of(self._entry) if self._entry else ())}

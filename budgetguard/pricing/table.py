@@ -65,7 +65,7 @@ def _names_exactly(clause: Any, name: str) -> bool:
 
 def rates_of(entry: types.ModelInfo, tier: str, prompt_tokens: int, moment: float) -> dict[str, Decimal]:
     context = {"processing": "batch"} if tier == "batch" else {"service_tier": tier, "speed": tier}
-    rates: dict[str, Decimal] = {}
+    rates = dict.fromkeys(("input", "output"), Decimal(0)) if entry.id.endswith(":free") else {}
     for key, price in vars(entry.get_prices(datetime.fromtimestamp(moment, UTC), context)).items():
         if key in _OUR_UNITS and price is not None:
             unit, per = _OUR_UNITS[key]
