@@ -114,11 +114,6 @@ def pending_approvals(ledger: Ledger, *, limit: int | None = None) -> list[Appro
     return read(ledger, query)
 
 
-def journal_of(ledger: Ledger, subject: str) -> tuple[JournalLine, ...]:
-    """The entries of an operation or approval, by id, or of a scope, by its key."""
-    return read(ledger, lambda snapshot: _journal(snapshot, subject))
-
-
 def trace(
     ledger: Ledger, id: str, *, with_operations: bool = True, limit: int | None = None
 ) -> TaskView | OperationView:

@@ -2,10 +2,9 @@
 
 import functools
 import sys
-import time
 from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, Self
 
 from budgetguard.concurrency import ASYNC, BLOCKING, Runtime, finish
 from budgetguard.config import Config, Limits, load_config
@@ -25,30 +24,21 @@ from budgetguard.ledger.task_tree import Lineage
 from budgetguard.ledger.transaction import Transaction
 from budgetguard.tasks import context
 from budgetguard.tasks.context import Block, current_block, follow_threads
+from budgetguard.tasks.payer import Payer, current_payer
+from budgetguard.tasks.terms import TaskLimits, Terms, within_depth
 
-DEEPEST = 100
-_IDENTITY = ("tenant", "user", "cost_center")
-
-
-class TaskLimits(TypedDict, total=False):
-    max_steps: int | None
-    max_seconds: float | None
-    max_depth: int | None
-    max_children: int | None
-    max_input_bytes: int | None
-    max_output_tokens: int | None
-    max_repeats: int | None
-
-
-class Terms(NamedTuple):
-    """What `task(...)` was given."""
-
-    limits: Limits
-    id: str | None
-    name: str | None
-    tenant: str | None
-    user: str | None
-    cost_center: str | None
+__all__ = [
+    "Config",
+    "Limits",
+    "OperationConflict",
+    "Payer",
+    "Task",
+    "TaskLimits",
+    "Terms",
+    "Unattributed",
+    "current_payer",
+    "current_task",
+]
 
 
 class Task:
@@ -147,12 +137,12 @@ class Task:
         if block is None:
             return ()
         lineage = block.task._lineage
-        is_its_own = not block.task._blocks or _differences(self._terms, lineage[-1], adding_allowed=True)
+        is_its_own = not block.task._blocks or self._terms.differences(lineage[-1], adding_allowed=True)
         return () if block.inherited and is_its_own else lineage
 
     async def _open(self, runtime: Runtime, above: Lineage, *, is_inherited: bool) -> None:
         if self._terms.id is None and not self._lineage and not _limits_children(above):
-            self._lineage = _within_depth(self._new_lineage(above))
+            self._lineage = within_depth(self._new_lineage(above))
             return
         seconds, self._holder = self._ledger.config.child_lease_seconds, new_id("slot")
 
@@ -160,9 +150,9 @@ class Task:
             task_tree.store(tx, self._lineage)
             stored = task_tree.lineage_of(tx, self._key)
             lineage = (
-                self._joined(stored, () if is_inherited else above)
+                self._terms.joined(stored, () if is_inherited else above)
                 if stored
-                else _within_depth(self._new_lineage(above))
+                else within_depth(self._new_lineage(above))
             )
             task_tree.lease_slots(tx, lineage, self._holder, seconds, check=True)
             task_tree.store(tx, lineage)
@@ -175,30 +165,7 @@ class Task:
             self._ledger.watch.every(seconds / 3, self._renew_slot)
 
     def _new_lineage(self, above: Lineage) -> Lineage:
-        terms, config = self._terms, self._ledger.config
-        if not above:
-            return (_root_node(self._key, terms, config),)
-        if changed := _differences(terms, above[-1], adding_allowed=True):
-            raise OperationConflict(f"A child task may add a {changed[0]}, but not change its parent's")
-        tenant, user, cost_center = (getattr(terms, name) or getattr(above[-1], name) for name in _IDENTITY)
-        caps, limits = terms.limits.cap, terms.limits.counts
-        node = TaskNode(
-            self._key, above[-1].key, terms.name, tenant, user, cost_center, caps, limits, time.time()
-        )
-        return (*above, node)
-
-    def _joined(self, stored: Lineage, above: Lineage) -> Lineage:
-        node, asked = stored[-1], self._terms.limits
-        changed = _differences(self._terms, node, adding_allowed=False)
-        changed += [name for name, value in asked.counts.items() if node.limits.get(name) != value]
-        changed += ["cap"] if asked.cap and asked.cap != node.caps else []
-        changed += ["parent"] if above and above[-1].key not in (n.key for n in stored) else []
-        if changed:
-            raise OperationConflict(
-                f"The task {self._key!r} exists with another {' and '.join(changed)};"
-                " leave a term out to inherit it, or use another id"
-            )
-        return stored
+        return self._terms.new_lineage(self._key, above, self._ledger.config)
 
     def _renew_slot(self) -> None:
         seconds = self._ledger.config.child_lease_seconds if self._blocks else 0
@@ -246,77 +213,11 @@ def _ledger_at(url: str) -> Ledger:
     return Ledger(load_config({}, url))
 
 
-class Payer(NamedTuple):
-    """Whose budgets an operation charges. It comes from the program, never from a request."""
-
-    tenant: str | None = None
-    user: str | None = None
-    cost_center: str | None = None
-    lineage: Lineage = ()
-
-    def tightest(self, limit: str) -> TaskNode | None:
-        limiting = [node for node in self.lineage if limit in node.limits]
-        return min(limiting, key=lambda node: node.limits[limit]) if limiting else None
-
-
 def current_task() -> Task | None:
     """The task that the running code is charged to."""
     block = current_block()
     return block.task if block else None
 
 
-def current_payer(config: Config, tenant: str | None = None, user: str | None = None) -> Payer:
-    """The payer for work done now, by a client that may be bound to a tenant or user."""
-    block = current_block()
-    if block is None:
-        if not (config.tasks.cap or config.tasks.counts):
-            return Payer(tenant, user)
-        terms = Terms(config.tasks, None, None, tenant, user, None)
-        node = _root_node(new_id("task"), terms, config)  # work outside any task is a task of its own
-        node.state = "done"
-        return Payer(tenant, user, None, (node,))
-    if block.inherited and not block.task._blocks:
-        raise Unattributed(
-            "This thread was started inside a task that has ended",
-            remedy="open a task in the thread, or join the thread before the block ends",
-        )
-    node = block.task._lineage[-1]
-    for kind, bound, own in (("tenant", tenant, node.tenant), ("user", user, node.user)):
-        if bound and own and bound != own:
-            raise Unattributed(
-                f"The client is bound to {kind} {bound!r}, but the task is for {own!r}",
-                remedy=f"use a client of that {kind}, or one that is not bound",
-            )
-    for around in block.and_outer():  # so that each records how it ended
-        around.task._has_spent = True
-    return Payer(tenant or node.tenant, user or node.user, node.cost_center, block.task._lineage)
-
-
-def _root_node(key: str, terms: Terms, config: Config) -> TaskNode:
-    caps, limits = config.tasks.cap | terms.limits.cap, config.tasks.counts | terms.limits.counts
-    identity = terms.tenant, terms.user, terms.cost_center
-    return TaskNode(key, None, terms.name, *identity, caps, limits, time.time())
-
-
-def _differences(terms: Terms, node: TaskNode, *, adding_allowed: bool) -> list[str]:
-    return [
-        name
-        for name in _IDENTITY
-        if getattr(terms, name) not in (None, getattr(node, name))
-        and (getattr(node, name) or not adding_allowed)
-    ]
-
-
 def _limits_children(lineage: Lineage) -> bool:
     return any("max_children" in node.limits for node in lineage)
-
-
-def _within_depth(lineage: Lineage) -> Lineage:
-    if len(lineage) > DEEPEST:
-        raise LimitExceeded(
-            f"Tasks nest at most {DEEPEST} deep", limit="max_depth", remedy="check for recursion"
-        )
-    for depth, node in enumerate(reversed(lineage)):
-        if depth > node.limits.get("max_depth", DEEPEST):
-            raise task_tree.limit_reached(node, "max_depth")
-    return lineage
