@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from budgetguard import BudgetExceeded, Unbounded
 from budgetguard.endpoints import counting
 from budgetguard.testing import Reply
+from budgetguard.testing.server import Sent
 from tests.support import HI, D, chat, message, needs_tiktoken, records
 
 PROSE = "The committee reviewed the quarterly budget, and agreed that travel costs had risen too fast. "
@@ -224,7 +225,7 @@ def test_with_no_vocabulary_and_no_count_route_the_quick_bound_stands(
     ended, guard = threading.Event(), make_guard(tiktoken=True)
     monkeypatch.setattr("tiktoken.get_encoding", get_encoding)
     monkeypatch.setattr(counting, "_start_loading", counting._start_loading.__wrapped__)
-    monkeypatch.setattr(provider._server, "respond", lambda request: ended.wait(60))
+    monkeypatch.setattr(provider._server, "respond", lambda request: (ended.wait(60), Sent(404, b""))[1])
     with guard.task(cap="$0.2"), pytest.raises(BudgetExceeded) as refusal:
         chat(gpt(guard), model="gpt-4o", messages=LONG)
     ended.set()
