@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import functools
 import multiprocessing
+import multiprocessing.pool
 import os
 import queue
 import threading
@@ -294,6 +296,31 @@ def test_a_process_pool_charges_the_task_that_submitted_the_work(guard, ledger, 
             assert isinstance(pool.submit(reserve_one, ledger, "c").exception(), BudgetExceeded)
         pool.submit(reserve_one, ledger, "d").result()
     assert [record.tenant for record in records(guard)] == ["first", "second", None]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("kind", [multiprocessing.get_context("fork").Pool, multiprocessing.pool.ThreadPool])
+def test_a_pool_made_in_one_task_charges_those_that_hand_it_work(guard, ledger, kind):
+    reserve = functools.partial(reserve_one, ledger)
+    ways = {
+        "apply": lambda key: pool.apply(reserve, (key,)),
+        "apply_async": lambda key: pool.apply_async(func=reserve, args=(key,)).get(),
+        "map": lambda key: pool.map(reserve, [key]),
+        "map_async": lambda key: pool.map_async(reserve, [key]).get(),
+        "starmap": lambda key: pool.starmap(reserve, [(key,)]),
+        "starmap_async": lambda key: pool.starmap_async(reserve, [(key,)]).get(),
+        "imap": lambda key: list(pool.imap(reserve, [key])),
+        "imap_unordered": lambda key: list(pool.imap_unordered(reserve, [key])),
+    }
+    with guard.task(tenant="first"):
+        pool = kind(1)
+    with pool:
+        for name, way in ways.items():
+            with guard.task(tenant=name):
+                way(name)
+        pool.apply(reserve, ("outside",))
+    charged = {record.name: record.tenant for record in records(guard)}
+    assert charged == {name: name for name in ways} | {"outside": None}
 
 
 def test_a_done_callback_belongs_to_the_task_that_added_it(guard):

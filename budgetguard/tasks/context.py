@@ -99,16 +99,33 @@ def follow_threads() -> None:
         lambda module: wrapt.wrap_function_wrapper(module, "ProcessPoolExecutor.submit", _submit),
         "concurrent.futures.process",
     )
+    wrapt.register_post_import_hook(_follow_pools, "multiprocessing.pool")
+
+
+def _follow_pools(module: Any) -> None:
+    def hand_out(method: Any, pool: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def call(func: Callable[..., Any], *rest: Any, **options: Any) -> Any:
+            return method(_in_this_task(func, is_local=isinstance(pool, module.ThreadPool)), *rest, **options)
+
+        return call(*args, **kwargs)
+
+    for name in ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"):
+        wrapt.wrap_function_wrapper(module.Pool, name, hand_out)
 
 
 def _submit(submit: Any, receiver: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not args:
         return submit(*args, **kwargs)
-    # Each piece of work brings its task, or the lack of one. A worker that starts now inherits nothing.
+    work = _in_this_task(args[0], is_local=isinstance(receiver, ThreadPoolExecutor | Future))
+    return _run_in(None, submit, work, *args[1:], **kwargs)  # a worker that starts now inherits nothing
+
+
+def _in_this_task(work: Callable[..., Any], *, is_local: bool) -> Callable[..., Any]:
+    """Each piece of work brings its task, or the lack of one, whichever worker runs it."""
     block = current_block()
-    if block and not isinstance(receiver, ThreadPoolExecutor | Future):
+    if block and not is_local:
         block = Block(block.task, inherited=block.inherited)  # all that another process needs
-    return _run_in(None, submit, functools.partial(_run_in, block, args[0]), *args[1:], **kwargs)
+    return functools.partial(_run_in, block, work)
 
 
 def _start(start: Any, thread: threading.Thread, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -116,7 +133,7 @@ def _start(start: Any, thread: threading.Thread, args: tuple[Any, ...], kwargs: 
         run = thread.run
 
         def run_in_task() -> None:
-            del thread.run  # no cycle keeps the finished thread alive
+            vars(thread).pop("run", None)  # no cycle keeps the finished thread alive
             _run_in(Block(block.task, inherited=True), run)
 
         thread.run = run_in_task  # type: ignore[method-assign]
