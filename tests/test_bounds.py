@@ -193,6 +193,23 @@ def test_hidden_input_is_counted_by_the_provider_only_when_money_is_tight(guard,
     assert "fake-key" in str(provider.counts[1].headers)
 
 
+def test_hidden_images_that_bill_past_the_window_stay_within_the_cap(guard, gpt, provider):
+    provider.reply = Reply(input_tokens=2_000_000)
+    request = {"model": "gpt-4o-mini", "previous_response_id": "r", "max_output_tokens": 500}
+    with guard.task(cap="$5"):
+        gpt(guard).responses.create(**request)
+    with guard.task(cap="$0.1"), pytest.raises(BudgetExceeded):
+        gpt(guard).responses.create(**request)
+    [record] = records(guard)
+    assert record.hold >= record.amount > 300_000_000
+
+
+def test_hidden_input_that_nothing_can_count_is_held_as_one_window(guard, gpt):
+    with guard.task(cap="$0.1"):
+        chat(gpt(guard), model="gpt-4o-mini", messages=user({"type": "file", "file": {"file_id": "f"}}))
+    assert records(guard)[0].hold > 128_000 * 150
+
+
 def test_a_bound_that_crosses_a_price_tier_is_counted(guard, claude, provider):
     provider.reply = Reply(content={})
     message(claude(guard), model="claude-haiku-5-5", messages=LONG)

@@ -37,6 +37,7 @@ class Manifest(msgspec.Struct):
     def add(self, request: Prompted) -> None:
         if request.inputs.pdfs:  # or each would hold a whole context window
             request.counted = count_locally(request, time.monotonic() + _PDF_SECONDS)
+        request.counted = request.counted or request.bound_if_uncountable
         ask = request.ask(request.passes(), may_lower=False)
         self.hold += ask.amount(ask.units)
         self.requests += 1

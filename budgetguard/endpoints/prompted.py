@@ -105,12 +105,20 @@ class Prompted(Endpoint):
 
     @cached_property
     def quick_bound(self) -> int:
+        return self._bound(self.model.image_weight)
+
+    @property
+    def bound_if_uncountable(self) -> int:
+        """Hidden input is then taken for text, or a small budget could send none to some models."""
+        return self._bound(self.model.image_weight if self.inputs.pdfs else 1)
+
+    def _bound(self, window_weight: int) -> int:
         inputs = self.inputs
         tokens = len(self.raw) - inputs.media_bytes + inputs.allowance
         if not self.model.is_openai:
             tokens += growth_when_normalised(self.raw)
         if inputs.is_hidden or inputs.pdfs:
-            tokens = max(tokens, self.context_window() * (self.model.image_weight if inputs.pdfs else 1))
+            tokens = max(tokens, self.context_window() * window_weight)
         return tokens + inputs.image_tokens  # which some models bill above what they take of the window
 
     def context_window(self) -> int:
