@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from budgetguard import ConfigError
 from budgetguard.ledger import alerts, schema
 from budgetguard.testing import FakeProvider, Reply
-from tests.support import ROOT, Clock, chat, eventually, message, outcome, records, used
+from tests.support import ROOT, Clock, chat, eventually, message, needs_tiktoken, outcome, records, used
 
 
 def incidents(guard):
@@ -149,6 +149,16 @@ def test_shadow_mode_meters_what_a_limit_or_a_missing_ceiling_would_refuse(make_
     gpt(guard).responses.create(model="fake-model", input="hi", tools=[{"type": "web_search"}])
     assert used(guard.balance()) == (provider.bill, 0, 0)
     assert {row.error for row in incidents(guard)} == {"LimitExceeded", "Unbounded"}
+
+
+@needs_tiktoken
+def test_shadow_mode_counts_a_long_prompt_before_it_would_refuse(make_guard, gpt, provider):
+    guard, provider.reply = make_guard(mode="shadow"), Reply(input_tokens=20_000)
+    prompt = [{"role": "user", "content": "word " * 20_000}]
+    for cap in ("$0.12", "$0.01"):
+        with guard.task(cap=cap):
+            chat(gpt(guard), model="gpt-4o", messages=prompt, max_tokens=100)
+    assert [record.details.get("would_refuse") for record in records(guard)] == [None, "BudgetExceeded"]
 
 
 def test_shadow_mode_goes_on_without_its_ledger(make_guard, gpt, tmp_path):

@@ -36,12 +36,13 @@ async def admit(
             endpoint.take_note(note.value)
 
     passes = await runtime.offload(endpoint.passes) if endpoint.bound_is_slow else endpoint.passes()
-    prompted = endpoint if isinstance(endpoint, Prompted) and config.mode == "enforce" else None
+    prompted = endpoint if isinstance(endpoint, Prompted) else None
+    ours = sending if config.mode == "enforce" else None  # shadow mode neither edits nor adds a request
     # A background job cannot tell its caller that a lowered cap cut it, and a signed body cannot change.
-    can_edit = prompted is not None and sending is not None and not is_signed(sending.request)
+    can_edit = prompted is not None and ours is not None and not is_signed(ours.request)
     may_lower = can_edit and config.lower_to_fit and not endpoint.job_seconds
     if prompted and prompted.needs_counting:
-        await count_input(prompted, wire, sending)
+        await count_input(prompted, wire, ours)
         if can_edit:
             prompted.fit_cap_to_window()
         passes = endpoint.passes()
@@ -63,7 +64,7 @@ async def admit(
         if admitted := await spending.admit(runtime, admission):
             break
         assert prompted
-        await count_input(prompted, wire, sending)
+        await count_input(prompted, wire, ours)
         passes = endpoint.passes()
     if endpoint.overruled:
         spending.report(endpoint.overruled)
