@@ -105,4 +105,4 @@ class Clock:
         dialect = guard.ledger.database.dialect
         begin = dialect.begin
         dialect.now = lambda cursor: self.now
-        dialect.begin = lambda cursor, durable: (*begin(cursor, durable=durable)[:2], self.now)
+        dialect.begin = lambda *args, **options: (*begin(*args, **options)[:2], self.now)

@@ -168,7 +168,7 @@ def test_a_transaction_that_fails_halfway_counts_once(guard, gpt, provider, monk
 def test_a_paid_answer_is_delivered_while_the_ledger_is_down(make_guard, gpt, provider, monkeypatch):
     guard = make_guard(ledger_timeout_seconds=0.2)
 
-    def down(cursor, durable):
+    def down(*_, durable):
         raise ConnectionRefusedError
 
     provider.on_request = lambda _: monkeypatch.setattr(guard.ledger.database.dialect, "begin", down)

@@ -15,7 +15,7 @@ import msgspec
 import sqlalchemy as sa
 
 from budgetguard.errors import ConfigError
-from budgetguard.ledger.schema import TABLES, Row, head, select_rows
+from budgetguard.ledger.schema import TABLES, Head, Row, head, select_rows
 
 Changes = Mapping[type[Row], Mapping[str, Row]]
 
@@ -58,8 +58,11 @@ class Dialect(ABC):
         """The ledger's clock, which every process that shares the ledger agrees on."""
 
     @abstractmethod
-    def begin(self, cursor: Any, *, durable: bool) -> tuple[str, int, float]:
-        """Take the write lock. Returns the token, the head's count of controls, and the time."""
+    def begin(self, cursor: Any, last: Head, *, durable: bool) -> tuple[str, int, float]:
+        """Take the write lock. Returns the token, the head's count of controls, and the time.
+
+        `last` is the head as this connection's last commit left it.
+        """
 
     @abstractmethod
     def token(self, cursor: Any) -> str:
@@ -125,13 +128,15 @@ class SQLite(Dialect):
     def now(self, cursor: Any) -> float:
         return time.time()
 
-    def begin(self, cursor: Any, *, durable: bool) -> tuple[str, int, float]:
+    def begin(self, cursor: Any, last: Head, *, durable: bool) -> tuple[str, int, float]:
         if self._synchronous != (cursor, durable):
             cursor.execute("PRAGMA synchronous = FULL" if durable else "PRAGMA synchronous = NORMAL")
             self._synchronous = cursor, durable
         cursor.execute("BEGIN IMMEDIATE")
-        [(controls,)] = cursor.execute(self._read_controls).fetchall()
-        return self.token(cursor), controls, self.now(cursor)
+        token, controls = self.token(cursor), last.controls
+        if token != last.token:
+            [(controls,)] = cursor.execute(self._read_controls).fetchall()
+        return token, controls, self.now(cursor)
 
     def token(self, cursor: Any) -> str:
         return str(cursor.execute("PRAGMA data_version").fetchall())
@@ -219,7 +224,7 @@ class PostgreSQL(Dialect):
     def now(self, cursor: Any) -> float:
         return float(cursor.execute(f"SELECT {self._CLOCK}").fetchone()[0])
 
-    def begin(self, cursor: Any, *, durable: bool) -> tuple[str, int, float]:
+    def begin(self, cursor: Any, last: Head, *, durable: bool) -> tuple[str, int, float]:
         # Every commit is durable here: the server can crash alone, and its clients would never know.
         cursor.execute(self._lock_head)
         while cursor.nextset():

@@ -1,7 +1,7 @@
 """The ledger's rows. Each class is a table, keyed by its first field.
 
-Amounts are nano-units, and times are seconds since the epoch on the ledger's clock. The indexes are in
-the migrations alone.
+Amounts are nano-units, and times are seconds since the epoch on the ledger's clock. Indexes and storage
+are in the migrations alone.
 """
 
 from typing import Any, Literal, get_args, get_origin
@@ -178,9 +178,7 @@ def _table(name: str, row: type[Row], *, fixed: tuple[str, ...] = ()) -> sa.Tabl
         if field.name in _KEYS:  # byte order, so that a range of keys means the same everywhere
             column_type = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
         columns.append(sa.Column(field.name, column_type, nullable=nullable, primary_key=field.name == "key"))
-    TABLES[row] = sa.Table(
-        f"budgetguard_{name}", metadata, *columns, sqlite_with_rowid=False, info={"fixed": ("key", *fixed)}
-    )
+    TABLES[row] = sa.Table(f"budgetguard_{name}", metadata, *columns, info={"fixed": ("key", *fixed)})
     return TABLES[row]
 
 

@@ -31,6 +31,7 @@ class Scope(NamedTuple):
         return f"{self.key}:{currency}"
 
 
+@lru_cache(maxsize=4096)
 def scope(kind: str, name: str = "", tenant: str | None = None) -> Scope:
     if kind == "user":  # the length keeps ("a:b", "c") and ("a", "b:c") apart
         return Scope(f"user:{len(tenant or '')}:{tenant or ''}:{name}", kind, name, tenant)

@@ -49,10 +49,10 @@ def move(
     record.due_at = NEVER if record.review and due_at is None else due_at
     after = shares_of(record)
     spent, held, unknown = after[0] - before[0], after[1] - before[1], after[2] - before[2]
-    in_flight = _in_flight(record) - was_in_flight
+    in_flight, moment = _in_flight(record) - was_in_flight, max(tx.now, record.reserved_at)
 
     for scope in scopes_of(record):
-        account = tx.save(account_of(tx, scope, record.currency, max(tx.now, record.reserved_at)))
+        account = tx.save(account_of(tx, scope, record.currency, moment))
         account.in_flight += in_flight
         account.finished += held < 0
         for window in account.windows.values():

@@ -30,6 +30,7 @@ LOOK_SECONDS = 0.25  # how often a process with waiters looks for other processe
 _LARGEST_BATCH = 500
 _SLOW_COMMIT = 30.0
 _CACHED_ROWS = 4096
+_NO_HEAD = Head("head", "", -1)
 
 
 @dataclass(slots=True)
@@ -78,7 +79,7 @@ class Writer:
         self._connection: Any = None
         self._cursor: Any = None
         self._rows: RowCache = defaultdict(dict)
-        self._head = Head("head", "", -1)
+        self._head = _NO_HEAD
         self._worker = Worker("ledger", self._step, lambda: bool(self._waiting) or not self._queue.empty())
         self._forget_jobs()
         database.on_disconnect, database.on_fork = self._disconnect, self._forget_jobs
@@ -212,7 +213,7 @@ class Writer:
         dialect = self._database.dialect
         try:
             cursor = self._cursor or self._connect()
-            token, controls, now = dialect.begin(cursor, durable=any(job.durable for job in jobs))
+            token, controls, now = dialect.begin(cursor, self._head, durable=any(job.durable for job in jobs))
             self._drop_stale_rows(token, controls)
             tx = Transaction(dialect, cursor, self._config, now, self._rows)
             tx.controls = controls
@@ -228,13 +229,17 @@ class Writer:
                 tx.append(self._head)
             dialect.commit(cursor, tx.changes)
         except BaseException as error:
-            self._rows.clear()
+            self._forget_rows()
             if self._connection and self._database.is_busy(error):
                 self._connection.rollback()
             else:
                 self._disconnect()
             raise
         return outcomes, tx.notices
+
+    def _forget_rows(self) -> None:
+        self._rows.clear()
+        self._head = _NO_HEAD
 
     def _drop_stale_rows(self, token: str, controls: int) -> None:
         for row_type, rows in self._rows.items():
@@ -259,8 +264,7 @@ class Writer:
 
     def _disconnect(self) -> None:
         connection, self._connection, self._cursor = self._connection, None, None
-        self._rows.clear()
-        self._head = Head("head", "", -1)
+        self._forget_rows()
         if connection:
             with contextlib.suppress(*self._database.errors):
                 connection.rollback()

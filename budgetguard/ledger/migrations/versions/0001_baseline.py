@@ -13,12 +13,12 @@ TEXT, INT, TIME, FLAG, JSON = sa.Text, sa.BigInteger, sa.Double, sa.Boolean, sa.
 KEY = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 
-def table(name: str, optional: str = "", /, **columns: Any) -> sa.Table:
+def table(name: str, optional: str = "", /, *, rowid: bool = False, **columns: Any) -> sa.Table:
     return op.create_table(
         f"budgetguard_{name}",
         sa.Column("key", KEY, primary_key=True),
         *(sa.Column(column, kind, nullable=column in optional.split()) for column, kind in columns.items()),
-        sqlite_with_rowid=False,
+        sqlite_with_rowid=rowid,
     )
 
 
@@ -34,6 +34,7 @@ def upgrade() -> None:
     table(
         "accounts",
         "tenant",
+        rowid=True,  # its keys come in any order, and an index of keys alone is a shallower tree
         kind=TEXT,
         name=TEXT,
         tenant=TEXT,
