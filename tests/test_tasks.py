@@ -1,6 +1,7 @@
 """Task trees: who pays, limits, and cancellation."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import multiprocessing
@@ -311,6 +312,8 @@ def test_a_pool_made_in_one_task_charges_those_that_hand_it_work(guard, ledger, 
         "starmap_async": lambda key: pool.starmap_async(reserve, [(key,)]).get(),
         "imap": lambda key: list(pool.imap(reserve, [key])),
         "imap_unordered": lambda key: list(pool.imap_unordered(reserve, [key])),
+        "callback": lambda key: pool.apply_async(str, (key,), {}, reserve).get(),
+        "lazy input": lambda key: list(pool.imap(str, map(reserve, [key]))),
     }
     with guard.task(tenant="first"):
         pool = kind(1)
@@ -342,6 +345,77 @@ def test_a_generator_keeps_its_task_when_each_item_runs_in_a_new_context(guard):
     generator = items()
     results = [outcome(contextvars.copy_context().run, next, generator) for _ in range(3)]
     assert [type(result).__name__ for result in results] == ["Operation", "Operation", "BudgetExceeded"]
+
+
+def test_a_generator_keeps_a_task_that_a_helper_opened_for_it(guard):
+    @contextlib.contextmanager
+    def billed():
+        with contextlib.ExitStack() as stack:
+            yield stack.enter_context(guard.task(tenant="acme"))
+
+    def items():
+        with billed():
+            yield from (guard.reserve(key, 1) for key in "ab")
+
+    generator = items()
+    while contextvars.copy_context().run(next, generator, None):
+        pass
+    assert [record.tenant for record in records(guard)] == ["acme", "acme"]
+
+
+def test_asyncio_tasks_that_a_resumed_generator_starts_are_in_its_task(guard, gpt):
+    async def items(client):
+        async with guard.task(tenant="acme"):
+            yield
+            yield await asyncio.gather(chat(client), chat(client))
+
+    async def read():
+        generator = items(gpt(guard, openai.AsyncOpenAI))
+        for _ in range(3):
+            await asyncio.ensure_future(anext(generator, None))
+
+    asyncio.run(read())
+    assert [record.tenant for record in records(guard)] == ["acme", "acme"]
+
+
+def test_a_block_that_ends_around_an_unfinished_generator_is_over(guard):
+    def items():
+        with guard.task():
+            yield
+
+    unfinished = []
+    for tenant in ("first", "second"):
+        with guard.task(tenant=tenant):
+            unfinished.append(generator := items())
+            next(generator)
+            guard.reserve(tenant, 1)
+    guard.reserve("outside", 1)
+    for generator in unfinished:
+        generator.close()
+    assert [record.tenant for record in records(guard)] == ["first", "second", None]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_worker_forked_inside_a_generator_does_not_keep_its_task(guard, ledger):
+    def items(tenant):
+        with guard.task(tenant=tenant):
+            yield pool.submit(reserve_one, ledger, tenant).result()
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        for tenant in ("first", "second"):
+            list(items(tenant))
+    assert [record.tenant for record in records(guard)] == ["first", "second"]
+
+
+def test_a_thread_cannot_leave_its_task_by_naming_another_cost_center(guard):
+    results = []
+    with guard.task(cost_center="a"):
+        thread = threading.Thread(
+            target=lambda: results.append(outcome(guard.task(cost_center="b").__enter__))
+        )
+        thread.start()
+        thread.join()
+    assert isinstance(results[0], OperationConflict)
 
 
 def test_a_generator_that_is_left_does_not_leave_its_task_behind(guard):

@@ -23,7 +23,8 @@ from budgetguard.ledger.scopes import new_id, scope
 from budgetguard.ledger.task_tree import Lineage
 from budgetguard.ledger.transaction import Transaction
 from budgetguard.tasks import context
-from budgetguard.tasks.context import Block, current_block, follow_threads
+from budgetguard.tasks.context import Block, current_block
+from budgetguard.tasks.following import follow_asyncio, follow_threads
 from budgetguard.tasks.payer import Payer, current_payer
 from budgetguard.tasks.terms import TaskLimits, Terms, within_depth
 
@@ -129,7 +130,9 @@ class Task:
                 if config.mode == "enforce":
                     raise
                 self._lineage = self._new_lineage(above)
-        self._blocks.append(context.enter(self, block, caller))
+        self._blocks.append(entered := context.enter(self, block, caller))
+        if entered.generator and config.follow_threads:
+            follow_asyncio()
         return self
 
     def _above(self, block: Block | None) -> Lineage:
@@ -137,7 +140,8 @@ class Task:
         if block is None:
             return ()
         lineage = block.task._lineage
-        is_its_own = not block.task._blocks or self._terms.differences(lineage[-1], adding_allowed=True)
+        changed = self._terms.differences(lineage[-1], adding_allowed=True)
+        is_its_own = not block.task._blocks or "tenant" in changed or "user" in changed
         return () if block.inherited and is_its_own else lineage
 
     async def _open(self, runtime: Runtime, above: Lineage, *, is_inherited: bool) -> None:
