@@ -91,6 +91,13 @@ def finish(work: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("a sync call was given something async to wait for")
 
 
+def on_event_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
 def start_thread(work: Callable[[], object], name: str) -> threading.Thread:
     """A daemon thread that belongs to no task, whoever starts it."""
     thread = threading.Thread(

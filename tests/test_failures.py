@@ -10,7 +10,7 @@ import pytest
 from budgetguard import BudgetExceeded, Unbounded
 from budgetguard.testing import FakeProvider, Reply
 from tests.postgres import free_port
-from tests.support import chat, eventually, message, outcome, states, used
+from tests.support import D, chat, eventually, message, outcome, states, used
 
 
 @pytest.fixture(params=["openai", "anthropic"])
@@ -124,6 +124,31 @@ def test_a_call_cancelled_in_flight_is_unknown(guard, gpt, provider):
 
     asyncio.run(cancel_in_flight())
     assert states(guard) == ["unknown"]
+
+
+def test_a_cancelled_calls_hidden_input_shrinks_only_to_what_the_provider_counts(guard, gpt, provider):
+    provider.reply = Reply(fault="timeout", input_tokens=1_000_000)
+
+    async def cancel_in_flight():
+        client = gpt(guard, openai.AsyncOpenAI)
+        call = asyncio.create_task(client.responses.create(model="gpt-4o-mini", previous_response_id="r"))
+        await asyncio.to_thread(eventually, lambda: provider.requests)
+        held = guard.balance().held
+        call.cancel()
+        await asyncio.to_thread(eventually, lambda: 0 < guard.balance().unknown < held)
+
+    asyncio.run(cancel_in_flight())
+    assert guard.balance().unknown > D("0.15")
+
+
+@pytest.mark.parametrize(("status", "state"), [(429, "released"), (502, "unknown"), (503, "unknown")])
+def test_a_hook_that_raises_for_a_status_leaves_what_the_status_alone_proves(
+    guard, gpt, provider, status, state
+):
+    provider.reply = Reply(status=status)
+    http = httpx2.Client(event_hooks={"response": [httpx2.Response.raise_for_status]})
+    assert isinstance(outcome(chat, gpt(guard, http_client=http)), Exception)
+    assert states(guard) == [state]
 
 
 def test_a_call_cancelled_at_any_moment_never_leaves_money_held(guard, gpt, provider):

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import inspect
 import os
 from datetime import date
@@ -392,3 +393,16 @@ def test_misuses_of_paid_name_the_fix(make_guard):
         guard.paid(5)(lambda: None)()
     with pytest.raises(ConfigError, match="parentheses"):
         guard.paid(lambda query: None)("query")
+
+
+def test_an_async_tool_behind_a_plain_decorator_is_awaited(guard):
+    async def buy():
+        return "bought"
+
+    tool = guard.paid("$1")(functools.wraps(buy)(lambda: buy()))
+
+    async def call():
+        return await tool()
+
+    assert asyncio.run(call()) == "bought"
+    assert used(guard.balance()) == (1, 0, 0)

@@ -11,11 +11,11 @@ import anthropic
 import openai
 import pytest
 
-from budgetguard import BudgetExceeded, Unbounded
+from budgetguard import BudgetExceeded, Cancelled, Unbounded
 from budgetguard.clients.seam import WEBSOCKET_MODULES
 from budgetguard.endpoints import classify
 from budgetguard.testing import Reply
-from tests.support import HI, D, chat, outcome, records, states, used
+from tests.support import HI, D, chat, message, outcome, records, states, used
 
 WRITE = re.compile(r"""\b_?(?:post|put|patch)\(\s*(?:path_template\(\s*)?f?"(/[^"?]+)""")
 
@@ -182,6 +182,40 @@ def test_a_batch_file_with_a_bad_line_is_not_uploaded(guard, gpt, provider):
     assert provider.requests == []
 
 
+def test_a_batch_file_keeps_to_its_tasks_output_limit(guard, gpt, provider):
+    with guard.task(max_output_tokens=100):
+        gpt(guard).files.create(file=batch_file({"model": "gpt-4o", "messages": HI}), purpose="batch")
+    assert b'"max_completion_tokens":100}' in provider.requests[0].content
+
+
+def test_a_stored_prompt_needs_a_ceiling_for_the_tools_that_it_may_bring(make_guard, gpt):
+    request = {"model": "gpt-4o", "prompt": {"id": "pmpt_1"}}
+    with pytest.raises(Unbounded, match="stored_prompt ="):
+        gpt(make_guard()).responses.create(**request)
+    gpt(guard := make_guard(ceilings={"stored_prompt": "$0"})).responses.create(**request)
+    assert records(guard)[0].basis == "ceiling"
+
+
+@pytest.mark.parametrize("way", ["batch", "fallback"])
+def test_a_second_model_cannot_pass_its_cap_or_its_kill_switch(make_guard, claude, provider, way):
+    first, second = "claude-haiku-4-5", "claude-sonnet-4-6"
+
+    def send(guard):
+        if way == "fallback":
+            return message(claude(guard), model=first, extra_body={"fallbacks": [{"model": second}]})
+        params = ({"model": model, "messages": HI, "max_tokens": 500} for model in (first, second))
+        return claude(guard).messages.batches.create(
+            requests=[{"custom_id": one["model"], "params": one} for one in params]
+        )
+
+    with pytest.raises(Unbounded, match=f"{second}' is capped"):
+        send(make_guard(models={second: {"daily": "$0.01"}}))
+    (guard := make_guard()).admin.stop(model=second)
+    with pytest.raises(Cancelled, match=second):
+        send(guard)
+    assert provider.requests == []
+
+
 def test_an_anthropic_batch_is_settled_from_its_results_at_batch_prices(make_guard, claude, provider):
     guard = make_guard(max_output_tokens=80)
     models = ("claude-haiku-4-5", "claude-sonnet-4-6")
@@ -257,6 +291,12 @@ TOKENS = {
         ),
         (
             lambda c: c.images.edit(model="gpt-image-1.5", prompt="x", image=("a.png", b"png")),
+            {"usage": IMAGE_USAGE},
+            "0.13557",
+            0.4,
+        ),
+        (
+            lambda c: c.images.edit(model="gpt-image-1.5", prompt="x", images=[{"file_id": "f"}]),
             {"usage": IMAGE_USAGE},
             "0.13557",
             0.4,

@@ -8,7 +8,7 @@ from budgetguard.clients.outcomes import Outcome
 from budgetguard.clients.planning import Plan
 from budgetguard.clients.wire import Sending, Wire, is_signed
 from budgetguard.concurrency import finish, start_thread
-from budgetguard.config import model_family
+from budgetguard.config import Config, model_family
 from budgetguard.endpoints.base import Endpoint
 from budgetguard.endpoints.prompted import Prompted
 from budgetguard.errors import Refused
@@ -16,7 +16,7 @@ from budgetguard.ledger import alerts, task_tree, transitions
 from budgetguard.ledger.admission import Admission, Admitted
 from budgetguard.ledger.schema import Note, Record
 from budgetguard.ledger.transaction import Notice, Transaction
-from budgetguard.pricing import Usage
+from budgetguard.pricing import Model, Pass, Usage
 from budgetguard.spending import Hold, Spending, Step, new_record
 
 _NO_TIMEOUT = 3600.0  # stands in where the client has none
@@ -51,7 +51,7 @@ async def admit(
     timeout = (
         max(timeouts.get("read") or _NO_TIMEOUT, timeouts.get("write") or 0) + config.timeout_margin_seconds
     )
-    record, fingerprint = _describe(plan), None if is_retry else _fingerprint(plan)
+    record, fingerprint = _describe(plan, passes), None if is_retry else _fingerprint(plan)
     while True:
         ask = endpoint.ask(passes, may_lower=may_lower)
         can_tighten = prompted is not None and prompted.is_worth_counting
@@ -64,7 +64,7 @@ async def admit(
         if admitted := await spending.admit(runtime, admission):
             break
         assert prompted
-        await count_input(prompted, wire, ours)
+        await count_input(prompted, wire, ours, or_else=prompted.bound_if_uncountable)
         passes = endpoint.passes()
     if endpoint.overruled:
         spending.report(endpoint.overruled)
@@ -73,16 +73,14 @@ async def admit(
     return Attempt(spending, endpoint, admitted, wire, sending)
 
 
-def _describe(plan: Plan) -> Record:
+def _describe(plan: Plan, passes: list[Pass]) -> Record:
     endpoint = plan.endpoint
     site, model, details = endpoint.site, endpoint.model, endpoint.details
-    budgeted_as = None
+    budgeted_as = model and _budget_name(model, site.config)
     if model:
         details["requested"] = model.name
-        is_alias_with_budget = (
-            model.listed_as != model.name and model_family(model.name) in site.config.models
-        )
-        budgeted_as = model_family(model.name) if is_alias_with_budget else model.family
+    if others := {_budget_name(one.model, site.config) for one in passes[1:]} - {budgeted_as}:
+        details["other_models"] = sorted(others)
     if site.vendor.regional:
         details["regional"] = True
     if site.vendor.name != plan.provider:
@@ -98,6 +96,11 @@ def _describe(plan: Plan) -> Record:
         basis="ceiling" if endpoint.ceilings else "bound",
         details=details,
     )
+
+
+def _budget_name(model: Model, config: Config) -> str:
+    is_alias_with_budget = model.listed_as != model.name and model_family(model.name) in config.models
+    return model_family(model.name) if is_alias_with_budget else model.family
 
 
 def _fingerprint(plan: Plan) -> str | None:
@@ -118,7 +121,7 @@ class Attempt(Outcome):
         )
         self.job_seconds = endpoint.job_seconds
         self._spending, self._endpoint, self._wire, self._sending = spending, endpoint, wire, sending
-        self._shortage = admitted.shortage
+        self._shortage, self._spawn = admitted.shortage, wire.spawner()
 
     async def settle(self, usage: Usage) -> None:
         await super().settle(usage)
@@ -142,14 +145,17 @@ class Attempt(Outcome):
             await self.hold.conclude(self.runtime, self._unknown("its input was counted"))
 
     def abandon(self, reason: str) -> None:
-        async def shrink(prompted: Prompted) -> None:
-            await count_input(prompted, Wire(None), None)
+        async def shrink(prompted: Prompted, wire: Wire, sending: Sending | None) -> None:
+            await count_input(prompted, wire, sending)
             self.hold.conclude_soon(self._unknown("its input was counted"))
 
         self.hold.conclude_soon(self._unknown(reason))
         if prompted := self._worth_counting():
             with contextlib.suppress(RuntimeError):  # no thread can start at exit
-                start_thread(lambda: finish(shrink(prompted)), "count")
+                if prompted.inputs.is_hidden:  # only the provider can count that
+                    self._spawn(lambda: shrink(prompted, self._wire, self._sending))
+                else:  # on a thread, which outlives an event loop that is ending
+                    start_thread(lambda: finish(shrink(prompted, Wire(None), None)), "count")
 
     def _unknown(self, reason: str) -> Step:
         at_most = None

@@ -13,8 +13,8 @@ from budgetguard.endpoints.responses import Responses
 COUNT_SECONDS = 1.7
 
 
-async def count_input(endpoint: Prompted, wire: Wire, sending: Sending | None) -> None:
-    """Set `endpoint.counted`, also if counting fails or is slow."""
+async def count_input(endpoint: Prompted, wire: Wire, sending: Sending | None, or_else: int = 0) -> None:
+    """Set `endpoint.counted`. If counting fails or is slow, `or_else` or the quick bound stands."""
     deadline = time.monotonic() + COUNT_SECONDS
 
     async def locally() -> int | None:
@@ -29,7 +29,7 @@ async def count_input(endpoint: Prompted, wire: Wire, sending: Sending | None) -
         first, second = (locally, remotely) if endpoint.model.is_openai else (remotely, locally)
         return await first() or await second()
 
-    endpoint.counted = await wire.runtime.within(COUNT_SECONDS, count()) or endpoint.bound_if_uncountable
+    endpoint.counted = await wire.runtime.within(COUNT_SECONDS, count()) or or_else or endpoint.quick_bound
 
 
 async def _ask_provider(endpoint: Prompted, wire: Wire, sending: Sending, seconds: float) -> int | None:

@@ -124,7 +124,9 @@ class Exchange:
             reason = type(error).__name__
             if not isinstance(error, Exception):
                 attempt.abandon(reason)
-            elif response is None and failures.never_left(error):
+            elif response is None and (
+                failures.never_left(error) or failures.was_turned_down(site.config, plan.provider, error)
+            ):
                 await attempt.hold.release(wire.runtime, reason)
             else:
                 await attempt.lose(reason)

@@ -25,6 +25,14 @@ def never_left(error: BaseException) -> bool:
     return any(kind.__name__ in _BEFORE_SENDING for kind in type(error).__mro__)
 
 
+def was_turned_down(config: Config, vendor: str, error: BaseException) -> bool:
+    """A response hook of the app's can raise for a status, before we see the reply or its body."""
+    if type(error).__name__ != "HTTPStatusError":
+        return False
+    status = vars(error)["response"].status_code
+    return not body_matters(status, vendor) and is_unbilled(config, vendor, status, b"")
+
+
 def body_matters(status: int, vendor: str) -> bool:
     return status in _OUTAGES or (status == 400 and vendor == "azure")
 

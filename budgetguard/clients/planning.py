@@ -68,18 +68,19 @@ def make_plan(binding: Binding, address: Address, parts: Mapping[str, Any]) -> P
         headers.get("anthropic-beta", "") if route.name == "messages" and isinstance(headers, Mapping) else ""
     )
     site = Site(guard.spending.config, guard.prices, address.vendor, route.name, route.model, betas)
-    if route.endpoint is None:
-        return BatchUpload(site, fields, parts["files"], site.config.max_output_tokens)
     payer, content = current_payer(site.config, binding.tenant, binding.user), None
+    node = payer.tightest("max_output_tokens")
+    most_output = int(node.limits["max_output_tokens"]) if node else None
+    if route.endpoint is None:
+        return BatchUpload(site, fields, parts["files"], most_output)
     if not route.endpoint.reads_body:
         endpoint = route.endpoint(site, {})
-    elif parts.get("files") is not None or fields:
+    elif parts.get("files") or fields:
         endpoint = route.endpoint(site, dict(fields), files=parts["files"])
     else:
         content = _content_of(parts)
         endpoint = route.endpoint(site, parse_body(content), content)
-    node = payer.tightest("max_output_tokens")
-    endpoint.prepare(int(node.limits["max_output_tokens"]) if node else None)
+    endpoint.prepare(most_output)
     return (
         None
         if endpoint.is_free

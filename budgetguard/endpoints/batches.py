@@ -31,18 +31,18 @@ class Manifest(msgspec.Struct):
     hold: int = 0
     requests: int = 0
     largest_prompt: int = 0
-    model: str | None = None
+    models: list[str] = []
     tools: set[str] = set()
 
     def add(self, request: Prompted) -> None:
         if request.inputs.pdfs:  # or each would hold a whole context window
             request.counted = count_locally(request, time.monotonic() + _PDF_SECONDS)
         request.counted = request.counted or request.bound_if_uncountable
-        ask = request.ask(request.passes(), may_lower=False)
+        ask = request.ask(passes := request.passes(), may_lower=False)
         self.hold += ask.amount(ask.units)
         self.requests += 1
         self.largest_prompt = max(self.largest_prompt, request.input_bound)
-        self.model = self.model or request.model.name
+        self.models = list(dict.fromkeys([*self.models, *(one.model.name for one in passes)]))
         self.tools.update(request.tools)
 
 
@@ -128,9 +128,10 @@ class _Batch(Endpoint):
             self.need_ceiling("batches", is_tool=False)
             return []
         self.fixed_hold, self.tools = self.manifest.hold, sorted(self.manifest.tools)
-        self.model = self.priced(self.manifest.model) if self.manifest.model else None
+        passes = [Pass(self.priced(name)) for name in self.manifest.models]  # the fixed hold covers them
+        self.model = passes[0].model if passes else None
         self.details["largest_prompt"] = self.manifest.largest_prompt
-        return []
+        return passes
 
 
 class AnthropicBatchReader(Reader):

@@ -122,6 +122,8 @@ class Responses(Prompted):
                 self.use_server_tool(tool["type"])
         if section(self.body, "multi_agent").get("enabled"):
             self.use_server_tool("multi_agent")
+        if self.body.get("prompt"):  # it can bring server tools that the request does not show
+            self.use_server_tool("stored_prompt")
 
     def passes(self) -> list[Pass]:
         reach = self.input_bound + (self.cap or 0)

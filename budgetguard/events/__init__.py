@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any, get_args
 
-from budgetguard.concurrency import Worker
+from budgetguard.concurrency import Worker, on_event_loop
 from budgetguard.config.settings import AlertSettings, EventName
 from budgetguard.errors import ConfigError
 from budgetguard.ledger.schema import Record
@@ -62,7 +62,7 @@ class _Listener:
         self._worker.wake()
         # A quick callback has run by the time the call returns. One that was slow is not waited for again.
         if self._is_quick:
-            self._is_quick = delivered.wait(0.005 if _on_event_loop() else 0.05)
+            self._is_quick = delivered.wait(0.005 if on_event_loop() else 0.05)
 
     def _deliver_next(self) -> bool:
         try:
@@ -127,13 +127,6 @@ def _counters() -> tuple[Any, Any]:
         meter.create_counter("budgetguard.events", description="Refusals, overruns and other events"),
         meter.create_counter("budgetguard.spent", description="Settled cost, in whole currency units"),
     )
-
-
-def _on_event_loop() -> bool:
-    try:
-        return bool(asyncio.get_running_loop())
-    except RuntimeError:
-        return False
 
 
 @atexit.register

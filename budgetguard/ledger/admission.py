@@ -18,7 +18,7 @@ from budgetguard.ledger.budgets import Budget, account_of, caps_of
 from budgetguard.ledger.controls import refuse_if_stopped, switches_of
 from budgetguard.ledger.periods import local_day
 from budgetguard.ledger.schema import NEVER, Account, Approval, Control, Note, Record, Row, TaskNode, Window
-from budgetguard.ledger.scopes import SERVICE, Scope, scopes_of
+from budgetguard.ledger.scopes import SERVICE, Scope, named_scope, scopes_of
 from budgetguard.ledger.transaction import Transaction
 from budgetguard.ledger.transitions import DROP_OPERATION, move, sweep
 from budgetguard.ledger.writer import NotYet
@@ -126,6 +126,8 @@ class Admission:
                 )
         if unattributed:
             raise _unattributed(min(unattributed), record)
+        for model in record.details.get("other_models", ()):
+            _refuse_if_capped(tx, model, record)
         return budgets
 
     def _fit(self, tx: Transaction, budgets: list[Budget]) -> int | NotYet | None:
@@ -213,6 +215,16 @@ def _is_covered(tx: Transaction, scope: Scope) -> bool:
     control = tx.get(Control, scope.key)
     was_set = control is not None and any(tx.now < change.until for change in control.caps)
     return was_set or tx.config.budget_for(scope.kind, scope.name) is not None
+
+
+def _refuse_if_capped(tx: Transaction, model: str, record: Record) -> None:
+    """An operation charges one model's budget, so the cap of a second could not hold."""
+    if caps_of(tx, other := named_scope(model=model)):
+        raise Unbounded(
+            f"The {other} is capped, and this request would use it on the budget of {record.model!r}",
+            budget=str(other),
+            remedy="send its work in a request of its own, or cap a task or tenant in its place",
+        )
 
 
 def _unattributed(kind: str, record: Record) -> Unattributed:

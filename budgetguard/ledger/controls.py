@@ -59,10 +59,12 @@ def set_stopped(tx: Transaction, target: Scope, stopped: bool, by: str | None, r
 
 
 def switches_of(record: Record) -> tuple[Scope, ...]:
-    """The scopes that can stop an operation: those that pay, its provider and its tools."""
+    """The scopes that can stop an operation: those that pay, its provider, models and tools."""
     switches = scopes_of(record)
     if record.provider:
         switches += (scope("provider", record.provider),)
+    for model in record.details.get("other_models", ()):
+        switches += (scope("model", model),)
     for tool in record.details.get("tools", ()):
         switches += (scope("tool", tool),)
     return switches

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, cast
 
-from budgetguard.concurrency import ASYNC, BLOCKING, Runtime, finish
+from budgetguard.concurrency import ASYNC, BLOCKING, Runtime, finish, on_event_loop
 from budgetguard.errors import ApprovalRequired, ConfigError, NotCharged, OperationConflict, Unbounded
 from budgetguard.ledger import transitions
 from budgetguard.ledger.scopes import new_id
@@ -74,6 +74,8 @@ class PaidTool:
             return self._run(runtime, name, effect, args, kwargs)
 
         def sync_tool(*args: Any, **kwargs: Any) -> Any:
+            if on_event_loop() and inspect.iscoroutinefunction(inspect.unwrap(tool)):
+                return async_tool(*args, **kwargs)  # a plain decorator hides that it is async
             return finish(run(BLOCKING, args, kwargs))
 
         async def async_tool(*args: Any, **kwargs: Any) -> Any:
