@@ -6,7 +6,7 @@ import pytest
 from budgetguard import OutsideSpend
 from budgetguard.reports import spreadsheet
 from budgetguard.reports.spreadsheet import Layout, read_sheet
-from tests.commands import Command, lose
+from tests.commands import Command, buy, lose
 from tests.support import Clock, D, records
 
 CLEAN = "date,tenant,amount\n2026-03-04,Müller,1234.50\n2026-03-25,acme,0.125\n2026-03-25,acme,0.125\n"
@@ -42,6 +42,9 @@ def test_equal_rows_both_count_and_a_second_import_changes_nothing(both_database
         CLEAN.replace(",", " , ").replace("\n", ",\n\n"),
         "sep=;\nMarch spend\n;;\nDate;Tenant;Cost\n04.03.2026;Müller;1.234,50\n25.03.2026;acme;0,125\n"
         "25.03.2026;acme;0,125\nTotal;;1.234,75\n",
+        CLEAN + "2026-03-25,Total,1234.75\n",
+        CLEAN + ",,1234.75\n",
+        CLEAN.replace("1234.50\n", "1234.50\n2026-03-04 Total,,1234.50\n") + ",acme Total,0.25\n",
         'Amount (USD),Day,Tenant\n$0.125,3/25/26,acme\n"$1,234.50",3/4/26,Müller\n1.25E-01,3/25/26,acme',
         'date,tenant,amount\n"Mar 4, 2026",Müller,1\xa0234.50 USD\n25 March 2026,acme,.125\n'
         "date,tenant,amount\n2026/03/25 12:00 AM,acme,0.1250\n",
@@ -118,6 +121,38 @@ def test_columns_currencies_and_encodings_can_be_named(guard, cli):
     assert guard.balance(tenant="Müller", currency="EUR").spent == D("2.5")
     assert "both 'cost' and 'total'" in cli.error("import", saved("date,cost,total\n2026-03-01,1,2\n"))
     assert "cannot read" in cli.error("import", "missing.csv")
+
+
+@pytest.mark.parametrize(
+    ("heading", "currency"),
+    [
+        *((heading, "USD") for heading in ("AMOUNT (NET)", "Cost (US$)", "Cost (all)", "Cost after credits")),
+        *((heading, "EUR") for heading in ("Cost (eur)", "Cost [EUR]", "Kosten in €")),
+        *((heading, "CHF") for heading in ("Amount CHF", "cost_chf")),
+        ("Cost (credits)", "credits"),
+    ],
+)
+def test_a_heading_gives_its_currency_and_invents_none(heading, currency):
+    sheet = read_sheet(saved(f"date,{heading}\n2026-03-04,10\n"), Layout({"amount": heading}))
+    assert sheet.rows[0].currency == currency
+
+
+def test_an_unclear_symbol_an_accounting_zero_and_a_tenant_called_total(cli):
+    assert "write a code" in cli.error("import", saved("date,Cost (¥)\n2026-03-04,10\n"))
+    path = saved("\ufeffdate,tenant,amount\n2026-03-04,a,$ -\n2026-03-04,a,5\n2026-03-04,Total,7\n")
+    assert cli.json("import", path, "--encoding", "utf-8")["totals"] == {"USD": "12"}
+
+
+def test_an_export_imports_into_another_ledger_with_its_names_and_hours(guard, cli, make_guard):
+    Clock(guard, now := datetime(2026, 3, 3, 12, 30, tzinfo=UTC).timestamp())
+    users = "@bob", "+4915112345", "'quoted"
+    for user in users:
+        buy(guard, user, 9, tenant="acme", user=user)
+    Clock(moved := make_guard("new.db"), now)
+    moved.balance()
+    Command("new.db")("import", saved(cli("export")))
+    assert [moved.balance(tenant="acme", user=user).spent for user in users] == [9] * 3
+    assert {record.reserved_at for record in records(moved)} == {now}
 
 
 def test_a_file_past_a_limit_is_refused(cli, monkeypatch):

@@ -24,7 +24,7 @@ from budgetguard.cli.common import (
     working,
 )
 from budgetguard.cli.spend import LACKS_PRUNED
-from budgetguard.errors import ConfigError
+from budgetguard.errors import ConfigError, OperationConflict
 from budgetguard.money import Money, parse_decimal, parse_money
 from budgetguard.reports.display import counted, money, sums, totals
 from budgetguard.reports.notation import DateOrder, DecimalMark
@@ -82,8 +82,11 @@ def import_spend(
     facts = {"rows": len(spends), "totals": sums(amounts), "since": first, "until": last}
     if dry_run:
         return answer(as_json, {**facts, "new": None}, f"Read {read}. Nothing was imported.")
-    with working("Importing"):
-        new = guard.admin.record(spends, by=options.author(by), reason=reason or f"from {file.name}")
+    try:
+        with working("Importing"):
+            new = guard.admin.record(spends, by=options.author(by), reason=reason or f"from {file.name}")
+    except OperationConflict as error:
+        raise ConfigError(f"{file}: the id {error}; if it is other spend, pass --source NAME") from None
     known = f", {len(spends) - new:,} already in the ledger" * (new < len(spends))
     return answer(as_json, {**facts, "new": new}, f"Read {read}: {new:,} new{known}.")
 

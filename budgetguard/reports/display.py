@@ -86,3 +86,8 @@ def _cell(value: object) -> object:
         text = visible(value)
         return f"'{text}" if _FORMULA.match(text) else text
     return f"{value:f}" if isinstance(value, Decimal) else value
+
+
+def unescaped(cell: str) -> str:
+    """Without the apostrophe that `write_csv` puts before a formula."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell

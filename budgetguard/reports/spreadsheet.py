@@ -14,24 +14,14 @@ from budgetguard.errors import ConfigError
 from budgetguard.ledger.scopes import checked_name
 from budgetguard.money import USD, currency_name
 from budgetguard.reports import notation
+from budgetguard.reports.display import unescaped
+from budgetguard.reports.headings import HEADINGS, NAMES, places_of, split_unit
 from budgetguard.reports.notation import Cell, DateOrder, DecimalMark
 
 MOST_BYTES = 20_000_000
 MOST_ROWS = 20_000  # an import is one transaction, and calls wait for it
 
-NAMES = ("id", "tenant", "user", "cost_center", "model", "provider", "description")
-_HEADINGS = {
-    "date": ("date", "day", "usage_date", "timestamp", "start_time_iso"),
-    "amount": ("amount", "cost", "spend", "spent", "total", "total_cost", "amount_value"),
-    "currency": ("currency", "amount_currency"),
-    **{name: (name,) for name in NAMES},
-    "cost_center": ("cost_center", "cost_centre"),
-    "description": ("description", "memo", "note"),
-}
 _HEADER_WITHIN = 30  # rows
-_UNIT_IN_HEADING = re.compile(
-    r"(.+?)[ _]*(?:\( *([a-z]{3}|[$€£]) *\)|[ _](usd|eur|gbp|[$€£]))", re.IGNORECASE
-)
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -69,8 +59,8 @@ class Sheet:
 
 
 def read_sheet(path: Path, layout: Layout) -> Sheet:
-    if wrong := layout.columns.keys() - _HEADINGS.keys():
-        raise ConfigError(f"--column: {wrong.pop()!r} is not one of {', '.join(_HEADINGS)}")
+    if wrong := layout.columns.keys() - HEADINGS.keys():
+        raise ConfigError(f"--column: {wrong.pop()!r} is not one of {', '.join(HEADINGS)}")
     try:
         return _parse(_text_of(path, layout.encoding), layout)
     except ConfigError as error:
@@ -84,7 +74,7 @@ def _text_of(path: Path, encoding: str) -> str:
         if len(content) > MOST_BYTES:
             raise ConfigError(f"the file is above {MOST_BYTES // 10**6} MB; split it")
         # Else a file saved again on another system could name a second, look-alike tenant.
-        return unicodedata.normalize("NFC", content.decode(encoding))
+        return unicodedata.normalize("NFC", content.decode(encoding).removeprefix("\ufeff"))
     except OSError as error:
         raise ConfigError(f"cannot read the file: {error.strerror}") from None
     except LookupError:
@@ -98,7 +88,7 @@ def _text_of(path: Path, encoding: str) -> str:
 
 def _parse(text: str, layout: Layout) -> Sheet:
     header, rest = _find_header(text, layout)
-    places = _places(header, layout)
+    places = places_of(header, layout.columns)
     if twice := next((name for name, found in places.items() if len(found) > 1), None):
         choices = " and ".join(repr(header[place]) for place in places[twice])
         raise ConfigError(f"both {choices} could be the {twice}; choose with --column {twice}=HEADING")
@@ -109,16 +99,20 @@ def _parse(text: str, layout: Layout) -> Sheet:
 
     body, totals = _body(header, rest, places["date"][0])
     found = {n: {name: cells[place] for name, [place] in places.items()} for n, cells in body.items()}
+    cells = [Cell(n, row["amount"]) for n, row in found.items()]
+    amounts = dict(zip(found, notation.read_amounts(cells, layout.decimal), strict=True))
+    for line in list(_sums(found, amounts)):
+        totals.append(line)
+        del found[line], amounts[line]
     dates = notation.read_dates([Cell(n, row["date"]) for n, row in found.items()], layout.date_order)
-    amounts = notation.read_amounts([Cell(n, row["amount"]) for n, row in found.items()], layout.decimal)
-    units = layout.currency, _split_unit(header[places["amount"][0]])[1]
+    units = layout.currency, split_unit(header[places["amount"][0]])[1]
     rows = [
         SheetRow(line, at, amount, _currency(line, unit, row.get("currency"), *units), _names(line, row))
-        for (line, row), at, (amount, unit) in zip(found.items(), dates, amounts, strict=True)
+        for (line, row), at, (amount, unit) in zip(found.items(), dates, amounts.values(), strict=True)
     ]
     used = {place for [place] in places.values()}
     ignored = tuple(heading for place, heading in enumerate(header) if heading and place not in used)
-    return Sheet(rows, tuple(places), ignored, tuple(totals))
+    return Sheet(rows, tuple(places), ignored, tuple(sorted(totals)))
 
 
 def _body(
@@ -150,13 +144,27 @@ def _body(
     return body, totals
 
 
+def _sums(rows: dict[int, dict[str, str]], amounts: dict[int, tuple[Decimal, str | None]]) -> Iterator[int]:
+    """Lines that look like a total, and do add up those above: a tenant may really be called Total."""
+    so_far = since_last = Decimal(0)
+    for line, row in rows.items():
+        amount, names = amounts[line][0], [row[name] for name in NAMES if row.get(name)]
+        is_subtotal = all(cell.lower().endswith(" total") for cell in (row["date"], *names) if cell)
+        looks_so = is_subtotal or any(map(_TOTAL.fullmatch, names))
+        if looks_so and amount and amount in (so_far, since_last):
+            since_last = Decimal(0)
+            yield line
+        else:
+            so_far, since_last = so_far + amount, since_last + amount
+
+
 def _find_header(text: str, layout: Layout) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
     """The header is the first row that names a date and an amount, which also settles the separator."""
     for separator in ",;\t|":
         lines = _rows(text, separator)
         try:
             for _, (_, cells) in zip(range(_HEADER_WITHIN), lines, strict=False):
-                if {"date", "amount"} <= _places(cells, layout).keys():
+                if {"date", "amount"} <= places_of(cells, layout.columns).keys():
                     return cells, lines
         except ConfigError:  # quotes that make no sense with this separator
             continue
@@ -181,32 +189,6 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
         raise ConfigError(f"line {line} is not valid CSV ({error}); check its quotes") from None
 
 
-def _places(header: list[str], layout: Layout) -> dict[str, list[int]]:
-    """The columns that could hold each field. A heading that an option names is no other field's."""
-    chosen = {_spelling(heading): name for name, heading in layout.columns.items() if heading}
-    usual = {h: name for name, headings in _HEADINGS.items() if name not in layout.columns for h in headings}
-    places: dict[str, list[int]] = {}
-    for place, heading in enumerate(header):
-        name = chosen.get(_spelling(heading)) or usual.get(_spelling(heading))
-        if name is None and usual.get(_spelling(_split_unit(heading)[0])) == "amount":
-            name = "amount"
-        if name:
-            places.setdefault(name, []).append(place)
-    return places
-
-
-def _spelling(heading: str) -> str:
-    return re.sub(r"[\s_-]+", "_", heading.strip().casefold())
-
-
-def _split_unit(heading: str) -> tuple[str, str | None]:
-    """Headings such as "Cost (EUR)" and "cost_usd" name their currency; "Amount (net)" does not."""
-    parts = _UNIT_IN_HEADING.fullmatch(heading[:200])
-    if parts and (parts[3] or not parts[2].isalpha() or re.fullmatch("[A-Z]{3}", parts[2])):
-        return parts[1], parts[2] or parts[3]
-    return heading, None
-
-
 def _currency(line: int, *mentions: str | None) -> str:
     named = sorted({currency_name(mention) for mention in mentions if mention})
     if len(named) > 1:
@@ -218,7 +200,9 @@ def _currency(line: int, *mentions: str | None) -> str:
 
 def _names(line: int, row: dict[str, str]) -> dict[str, str]:
     return {
-        name: row[name] if name == "description" else checked_name(f"line {line}: the {name}", row[name])
+        name: row[name]
+        if name == "description"
+        else checked_name(f"line {line}: the {name}", unescaped(row[name]))
         for name in NAMES
         if row.get(name)
     }
