@@ -141,3 +141,21 @@ def test_a_wrong_ledger_url_is_an_error_that_hides_the_password(url):
     with pytest.raises(ConfigError, match="ledger") as error:
         Guard(ledger=url)
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('[models."gpt-*"]\ndaily = 1', "would match nothing"),
+        ('[tenants."acme "]\ndaily = 1', "would match nothing"),
+        ("[models.gpt-4.1]\ndaily = 1", "needs quotes"),
+        ("[prices.A]\ninput = 1\n[prices.a]\ninput = 2", "two spellings"),
+        ('[alerts]\nwebhook = "https://host:port/x"', "port as a number"),
+        ('ledger = "~no-such-user/x.db"', "no such home"),
+    ],
+)
+def test_a_setting_that_could_not_work_is_refused(tmp_path, monkeypatch, text, cause):
+    monkeypatch.delenv("BUDGETGUARD_LEDGER", raising=False)
+    (path := tmp_path / "odd.toml").write_text(text)
+    with pytest.raises(ConfigError, match=cause):
+        load_config(path)

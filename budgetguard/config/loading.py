@@ -45,9 +45,16 @@ def validate(section: type[S], values: Mapping[str, Any], where: str) -> S:
 
 def _find(named: str | os.PathLike[str] | None) -> Path | None:
     if named := named or os.environ.get("BUDGETGUARD_CONFIG"):
-        return Path(named).expanduser().resolve()
+        return _path(named).resolve()
     here = Path.cwd()
     return next((f / FILE_NAME for f in (here, *here.parents) if (f / FILE_NAME).exists()), None)
+
+
+def _path(written: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(written).expanduser()
+    except RuntimeError:
+        raise ConfigError(f"{written}: there is no such home directory") from None
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -70,11 +77,13 @@ def _ledger_url(location: str, folder: Path) -> str:
     # A mistyped URL taken for a file would give every machine a budget of its own.
     if not location or re.search(r"^[\w+]{2,}:|^:|^postgres\w*//|^\$|\b(password|dbname|host)=", location):
         raise ConfigError("ledger: name a file, or a URL such as postgresql://host/database")
-    return f"sqlite:///{(folder / Path(location).expanduser()).resolve()}"
+    return f"sqlite:///{(folder / _path(location)).resolve()}"
 
 
 def _explain(root: type[Section], problem: Mapping[str, Any]) -> str:
     key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 3 and type(problem["input"]) is dict:
+        return f'unknown section {key}; a name with a dot needs quotes, as in [models."gpt-4.1"]'
     if problem["type"] == "extra_forbidden":
         known = list(_section_at(root, problem["loc"][:-1]).model_fields)
         close = difflib.get_close_matches(str(problem["loc"][-1]), known, n=1)

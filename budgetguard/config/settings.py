@@ -74,6 +74,8 @@ def _zone(name: object) -> ZoneInfo:
 def _web_address(url: str) -> str:
     if not re.match(r"https?://[^\s/]+\S*$", url):
         raise ValueError("write an address that starts with https://")
+    if not (url.isascii() and re.match(r"https?://([^/@]*@)?(\[.*\]|[^/:]+)(:\d+)?([/?#]|$)", url)):
+        raise ValueError("write its port as a number, and percent-encode what is not ASCII")
     return url
 
 
@@ -243,6 +245,10 @@ class Config(Section):
     @field_validator("tenants", "users", "cost_centers", "models")
     @classmethod
     def _inherit_star(cls, sections: dict[str, BudgetSettings]) -> dict[str, BudgetSettings]:
+        if odd := next(
+            (name for name in sections if name != "*" and ("*" in name or name != name.strip())), None
+        ):
+            raise ValueError(f'{odd!r} would match nothing; write an exact name, or "*" alone for all')
         star = sections.get("*", BudgetSettings.model_construct())
         return {
             name: star.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
@@ -260,7 +266,10 @@ class Config(Section):
     @field_validator("prices", "providers")
     @classmethod
     def _any_case(cls, sections: dict[str, Any]) -> dict[str, Any]:
-        return {name.lower(): section for name, section in sections.items()}
+        clean = {name.lower(): section for name, section in sections.items()}
+        if len(clean) < len(sections):
+            raise ValueError("a name has two sections, in two spellings")
+        return clean
 
     @field_validator("ceilings")
     @classmethod
