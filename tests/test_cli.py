@@ -247,6 +247,47 @@ def test_prune_keeps_the_totals_of_a_report_and_the_audit(both_databases, guard,
     assert "(pruned)" in cli(*everything)
     assert "were pruned" in cli.run(*everything, "--tenant", "acme").err
     cli("audit")
+    assert "were pruned" in cli.run("replay").err
+
+
+def test_a_pruned_day_still_matches_the_bill(guard, gpt, cli):
+    clock = Clock(guard)
+    clock.now -= 90 * 86400
+    chat(gpt(guard))
+    buy(guard, "kept", 1)
+    Path("bill.csv").write_text(cli("export"))
+    cli("prune", "--before", "60d", "--yes")
+    assert cli.json("compare", "bill.csv", "--tolerance", "0")["differences"] == 0
+
+
+def test_a_cap_or_switch_on_a_name_that_matches_nothing_warns(both_databases, guard, cli):
+    def Buy_Book(): ...
+
+    with guard.task(tenant="acme", user="bob"):
+        (tool := guard.paid(1, provider="shop")(Buy_Book))()
+    assert "did you mean tenant 'acme'?" in cli.run("caps", "set", "0", "--tenant", "Acme").err
+    assert "did you mean user 'bob' of tenant 'acme'?" in cli.run("stop", "--user", "bob").err
+    assert "tenant 'Acme' has never spent" in cli("doctor")
+    for option in ("--provider", "--tool"):
+        assert "never spent" in cli.run("stop", option, "shpo").err
+    assert cli.run("stop", "--tool", "buy_book").err == ""
+    assert isinstance(outcome(tool), budgetguard.Cancelled)
+    assert cli.run("stop", "--provider", "Shop").err == ""
+
+
+def test_a_dry_run_refuses_and_adds_up_as_the_real_one_does(both_databases, guard, cli):
+    lost, bought = lose(guard, "lost", 6), buy(guard, "bought", 1)
+    assert "would be settled at $5.00" in cli("queue", "settle", lost.id, "--amount", "5", "--dry-run", *WHO)
+    assert "not an amount" in cli.error("queue", "settle", lost.id, "--amount", "x", "--dry-run", *WHO)
+    assert "is settled" in cli.error("queue", "release", bought.id, "--dry-run", *WHO)
+    assert "put --limit after" in cli.error("queue", "--limit", "1", "release", "--all", *WHO)
+    assert states(guard) == ["unknown", "settled"]
+
+
+def test_undoing_a_release_takes_an_amount(guard, cli):
+    cli("queue", "release", (lost := lose(guard, "lost", 6)).id, *WHO)
+    assert "give the amount" in cli.error("queue", "settle", lost.id, *WHO)
+    assert "settled at $6.00" in cli("queue", "settle", lost.id, "--amount", "6", *WHO)
 
 
 @pytest.mark.parametrize("name", HOSTILE_NAMES)

@@ -88,6 +88,19 @@ def test_the_webhook_is_signed_retried_and_keeps_names_as_text(make_guard, monke
     assert "&lt;!channel&gt;" in post.body["text"] and post.body["type"] == "refused"
 
 
+def test_the_webhook_tells_each_cause_of_a_flood_once(make_guard, gpt):
+    with FakeProvider(Reply(content=b"ok")) as receiver:
+        guard = make_guard(alerts={"webhook": receiver.url}, tasks={"cap": 0}, approvals={"above": 1})
+        for _ in range(20):
+            outcome(chat, gpt(guard))
+        outcome(lambda: chat(gpt(guard), model="unpriced"))
+        with guard.task(cap=10):
+            outcome(guard.reserve, "k", 5)
+        eventually(lambda: any(b"ApprovalRequired" in post.content for post in receiver.requests))
+    errors = [post.body["data"]["error"] for post in receiver.requests if post.body["type"] == "refused"]
+    assert errors == ["BudgetExceeded", "Unbounded", "ApprovalRequired"]
+
+
 TELEMETRY = """
 import openai
 from opentelemetry import metrics

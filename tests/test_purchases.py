@@ -250,6 +250,17 @@ def test_an_approval_ends_with_its_time_or_its_period(make_guard, ends_by):
     assert approval_for(guard, "order", 50) != first
 
 
+def test_granting_again_never_claims_what_it_does_not_do(make_guard):
+    clock = Clock(guard := make_guard(approvals={"above": 1}))
+    approval = approval_for(guard, "order", 50)
+    for _ in range(2):
+        guard.admin.approve(approval, by="cfo", seconds=600)
+    for passed, cause in ((0, "cannot change"), (601, "expired")):
+        clock.now += passed
+        with pytest.raises(OperationConflict, match=cause):
+            guard.admin.approve(approval, by="cfo", seconds=7200)
+
+
 def test_a_refused_purchase_does_not_use_up_its_approval_and_a_denial_stands(make_guard):
     guard = make_guard(approvals={"above": 1})
     guard.admin.approve(approval_for(guard, "order", 50), by="cfo")

@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from budgetguard.cli import options
-from budgetguard.cli.common import AsJson, answer, open_guard, open_ledger, print_json, print_table, say, warn
+from budgetguard.cli.common import (
+    AsJson,
+    answer,
+    has_subcommand,
+    open_guard,
+    open_ledger,
+    print_json,
+    print_table,
+    say,
+    warn,
+)
 from budgetguard.cli.status import print_switches
 from budgetguard.errors import ConfigError
 from budgetguard.reports.display import label, moment, money
@@ -23,7 +33,7 @@ app.add_typer(caps, name="caps")
 @caps.callback(invoke_without_command=True)
 def caps_group(context: typer.Context, as_json: AsJson = False) -> None:
     """List, set and clear caps."""
-    if context.invoked_subcommand is None:
+    if not has_subcommand(context):
         list_caps(context, as_json)
 
 
@@ -64,6 +74,7 @@ def set_cap(
     }
     cap = None if amount.strip().lower() == "unlimited" else amount
     guard.set_cap(cap, **terms, by=options.author(by), reason=reason)
+    _warn_if_unheard_of(guard.ledger, target)
     _print_caps_of(guard.ledger, target, as_json)
 
 
@@ -139,12 +150,8 @@ def switch(
     is_stop, before = context.command.name == "stop", controls.switches(guard.ledger)
     (guard.admin.stop if is_stop else guard.admin.resume)(by=options.author(by), reason=reason, **names)
     after = controls.switches(guard.ledger)
-    if (
-        is_stop
-        and target.kind not in ("service", "provider", "tool")
-        and not controls.has_spent(guard.ledger, target)
-    ):
-        warn(f"{target} has never spent anything; check the name")
+    if is_stop:
+        _warn_if_unheard_of(guard.ledger, target)
     if is_stop and guard.config.mode == "shadow":
         warn("in shadow mode a kill switch refuses nothing")
     if as_json:
@@ -173,6 +180,13 @@ def _target(names: dict[str, str | None]) -> "Scope":
     if "*" in names.values():
         raise ConfigError('"*" stands for every name only in the file; name one here')
     return named_scope(**names)
+
+
+def _warn_if_unheard_of(ledger: "Ledger", target: "Scope") -> None:
+    from budgetguard.reports.names import doubts_about
+
+    for doubt in doubts_about(ledger, target):
+        warn(doubt)
 
 
 def _caps_of(ledger: "Ledger", target: "Scope") -> list["CapView"]:

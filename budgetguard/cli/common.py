@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from budgetguard.errors import ConfigError
 from budgetguard.reports.display import visible
 
 if TYPE_CHECKING:
@@ -60,6 +61,15 @@ def open_guard(context: typer.Context) -> "Guard":
     guard = Guard(location.config, ledger=location.ledger)
     context.call_on_close(guard.close)
     return guard
+
+
+def has_subcommand(context: typer.Context) -> bool:
+    """For a group that is also a command. Its own options would be ignored before a subcommand."""
+    if context.invoked_subcommand:
+        for option in context.command.params:
+            if context.params.get(option.name or "") != option.default:
+                raise ConfigError(f"put {option.opts[0]} after `{context.invoked_subcommand}`")
+    return context.invoked_subcommand is not None
 
 
 def plain(value: object, style: str = "") -> Text:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from budgetguard.cli.common import AsJson, open_guard, open_ledger, plain, print_json, print_table
+from budgetguard.cli.common import AsJson, open_guard, open_ledger, plain, print_json, print_table, warn
+from budgetguard.cli.options import ByOrLogin, author
 from budgetguard.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ app = typer.Typer(no_args_is_help=True, help="See, quarantine and delete what ag
 
 Tenant = Annotated[str | None, typer.Option(help="The owner's tenant.")]
 User = Annotated[str | None, typer.Option(help="The owner. Without it, the tenant's own entries.")]
-By = Annotated[str | None, typer.Option(help="Who decided it.")]
 Id = Annotated[str, typer.Argument(help="The id of an entry or of a quarantine.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Do not ask first.")]
 
@@ -58,6 +58,8 @@ def erase(
     owner = _owner(tenant, user)
     _confirm(yes, f"Delete the memory of {owner}?")
     erased = deletion.erase(open_ledger(context), owner, with_evidence=evidence)
+    if tenant is None and not (erased.deleted or erased.kept_as_evidence):
+        warn("users are inside their tenant; if this one has a tenant, name it with --tenant")
     _say(as_json, erased, f"Entries deleted: {erased.deleted}. Kept as evidence: {erased.kept_as_evidence}.")
 
 
@@ -77,11 +79,13 @@ def quarantine(
     source: Annotated[str | None, typer.Option(help="All entries from exactly this source.")] = None,
     task: Annotated[str | None, typer.Option(help="All that this task or a descendant wrote.")] = None,
     tenant: Annotated[str | None, typer.Option(help="With --source: only in this tenant.")] = None,
-    by: By = None,
+    by: ByOrLogin = None,
     as_json: AsJson = False,
 ) -> None:
     """Hide entries and all derived from them, and keep them as evidence."""
-    made = _memory(context).quarantine(id, source=source, task=task, tenant=tenant, reason=reason, by=by)
+    made = _memory(context).quarantine(
+        id, source=source, task=task, tenant=tenant, reason=reason, by=author(by)
+    )
     _say(as_json, made, f"Entries hidden: {made.entries}. Next: budgetguard memory report {made.id}")
 
 
@@ -108,9 +112,9 @@ def quarantined(
 
 
 @app.command()
-def lift(context: typer.Context, id: Id, by: By = None, as_json: AsJson = False) -> None:
+def lift(context: typer.Context, id: Id, by: ByOrLogin = None, as_json: AsJson = False) -> None:
     """End a quarantine."""
-    freed = _memory(context).lift(id, by=by)
+    freed = _memory(context).lift(id, by=author(by))
     _say(as_json, {"freed": freed}, f"Entries out of quarantine: {freed}.")
 
 

@@ -24,7 +24,9 @@ ByOrLogin = Annotated[
 Reason = Annotated[str, typer.Option(help="Why, for the journal.")]
 MaybeReason = Annotated[str | None, typer.Option(help="Why, for the journal.")]
 
-Limit = Annotated[int, typer.Option(min=0, metavar="N", help="Show at most this many; 0 shows all.")]
+Limit = Annotated[
+    int, typer.Option(min=0, max=10**9, metavar="N", help="Show at most this many; 0 shows all.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}

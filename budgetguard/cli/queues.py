@@ -1,12 +1,24 @@
 """`queue` and `approvals`: what waits for evidence or for a person."""
 
+from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from budgetguard.cli import options
-from budgetguard.cli.common import AsJson, answer, open_guard, open_ledger, print_json, print_table, say, warn
+from budgetguard.cli.common import (
+    AsJson,
+    answer,
+    has_subcommand,
+    open_guard,
+    open_ledger,
+    print_json,
+    print_table,
+    say,
+    warn,
+)
 from budgetguard.errors import ConfigError, OperationConflict
+from budgetguard.money import to_decimal
 from budgetguard.reports.display import counted, moment, money, span, totals
 
 if TYPE_CHECKING:
@@ -42,9 +54,7 @@ def list_queue(
 ) -> None:
     from budgetguard.reports import operations
 
-    if context.invoked_subcommand:
-        if any(value is not None for value in (tenant, provider, model, older_than)):
-            raise ConfigError(f"put the filters after `{context.invoked_subcommand}`")
+    if has_subcommand(context):
         return None
     age = None if older_than is None else options.parse_duration(older_than)
     found = operations.queue(
@@ -81,9 +91,10 @@ def settle(
     """Record that operations were billed. This also corrects a settled amount."""
     guard = open_guard(context)
     chosen = _choose(guard.ledger, ids, everything, older_than, tenant, provider, model)
-    if not dry_run:
-        guard.admin.settle(*chosen, amount=amount, by=by, reason=reason)
-    _print_resolved(guard.ledger, "settled", chosen, dry_run, as_json)
+    if dry_run:
+        return _preview(guard.ledger, "settled", chosen, amount, as_json)
+    guard.admin.settle(*chosen, amount=amount, by=by, reason=reason)
+    return _print_resolved(guard.ledger, "settled", chosen, as_json)
 
 
 @queue.command()
@@ -103,9 +114,10 @@ def release(
     """Record that operations were not billed, which frees their money."""
     guard = open_guard(context)
     chosen = _choose(guard.ledger, ids, everything, older_than, tenant, provider, model)
-    if not dry_run:
-        guard.admin.release(*chosen, by=by, reason=reason)
-    _print_resolved(guard.ledger, "released", chosen, dry_run, as_json)
+    if dry_run:
+        return _preview(guard.ledger, "released", chosen, None, as_json)
+    guard.admin.release(*chosen, by=by, reason=reason)
+    return _print_resolved(guard.ledger, "released", chosen, as_json)
 
 
 @queue.command()
@@ -123,7 +135,7 @@ def accept(
     if wrong := next((op for op in operations.by_ids(guard.ledger, chosen) if not op.review), None):
         raise OperationConflict(f"Operation {wrong.id} is {wrong.state} and awaits no review")
     guard.admin.settle(*chosen, by=by, reason=reason)
-    _print_resolved(guard.ledger, "accepted", chosen, False, as_json)
+    _print_resolved(guard.ledger, "accepted", chosen, as_json)
 
 
 def _choose(
@@ -158,20 +170,31 @@ def _choose(
     return [op.id for op in found[:MOST_AT_ONCE]]
 
 
-def _print_resolved(ledger: "Ledger", verb: str, ids: list[str], dry_run: bool, as_json: bool) -> None:
+def _preview(ledger: "Ledger", verb: str, ids: list[str], amount: str | None, as_json: bool) -> None:
+    from budgetguard.reports import operations
+    from budgetguard.tools.admin import final_costs
+
+    costs = ledger.read(lambda tx: final_costs(tx, ids, amount, release=verb == "released"))
+    found = operations.by_ids(ledger, ids)
+    if as_json:
+        return print_json({"dry_run": True, verb: found})
+    if found:
+        _print_operations(found)
+    return _say_resolved(f"would be {verb}", [(to_decimal(cost), record.currency) for record, cost in costs])
+
+
+def _print_resolved(ledger: "Ledger", verb: str, ids: list[str], as_json: bool) -> None:
     from budgetguard.reports import operations
 
     found = operations.by_ids(ledger, ids)
     if as_json:
-        return print_json({"dry_run": dry_run, verb: found})
-    if dry_run and found:
-        _print_operations(found)
-    amounts = (
-        ""
-        if verb == "released" or dry_run or not found
-        else f" at {totals((o.amount, o.currency) for o in found)}"
-    )
-    return say(f"{counted(len(found), 'operation')} {'would be ' * dry_run}{verb}{amounts}.")
+        return print_json({"dry_run": False, verb: found})
+    return _say_resolved(verb, [(op.amount, op.currency) for op in found])
+
+
+def _say_resolved(verb: str, costs: list[tuple[Decimal, str]]) -> None:
+    total = f" at {totals(costs)}" if costs and not verb.endswith("released") else ""
+    say(f"{counted(len(costs), 'operation')} {verb}{total}.")
 
 
 def _print_operations(found: list["OperationView"]) -> None:
@@ -196,7 +219,7 @@ def _print_operations(found: list["OperationView"]) -> None:
 def list_approvals(context: typer.Context, as_json: AsJson = False) -> None:
     from budgetguard.reports.operations import pending_approvals
 
-    if context.invoked_subcommand:
+    if has_subcommand(context):
         return
     found = pending_approvals(open_ledger(context))
     if as_json:

@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from budgetguard.cli.common import AsJson, Location, open_ledger, print_json, print_table
+from budgetguard.cli.common import AsJson, Location, open_ledger, print_json, print_table, warn
 from budgetguard.errors import ConfigError
 from budgetguard.money import EXACT, NANO, Money
 
@@ -38,6 +38,7 @@ def replay(
     """Show what a configuration would leak and lock up. Nothing is written."""
     from budgetguard.config import load_config
     from budgetguard.reports import replay as replays
+    from budgetguard.reports.spend import Selection, was_pruned
 
     if file and (since or until):
         raise ConfigError("--since and --until choose days of the ledger's history, not of a file")
@@ -51,9 +52,10 @@ def replay(
             proposals = replays.read_proposals(file, config)
         else:
             with contextlib.closing(open_ledger(context)) as ledger:
-                proposals = replays.read_history(
-                    ledger, config, since and since.date(), until and until.date()
-                )
+                days = since and since.date(), until and until.date()
+                proposals = replays.read_history(ledger, config, *days)
+                if was_pruned(ledger, Selection(*days)):
+                    warn("some of these days were pruned, and their pruned calls are not replayed")
         progress.update(bar, description="Replaying", total=len(proposals) * replays.PASSES)
         report = replays.replay(proposals, config, partial(progress.advance, bar))
     if as_json:

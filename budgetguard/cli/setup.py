@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _STALE_PRICES_DAYS = 60
+_NAMES_CHECKED = 100
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
@@ -110,7 +111,9 @@ def doctor(context: typer.Context, as_json: AsJson = False) -> None:
 
 
 def _ledger_checks(ledger: "Ledger") -> Iterator[Check]:
+    from budgetguard.ledger.scopes import scope
     from budgetguard.reports import controls
+    from budgetguard.reports.names import doubts_about
 
     try:
         caps = [cap for cap in controls.caps(ledger) if cap.in_force and cap.cap is not None]
@@ -123,6 +126,12 @@ def _ledger_checks(ledger: "Ledger") -> Iterator[Check]:
         yield Check("caps", f"{len(caps):,} in force")
     else:
         yield Check("caps", "none, so only a task's own cap limits spending", "warning")
+    # A user's section in the file applies within every tenant, so it names no single scope.
+    named = {
+        scope(c.kind, c.name, c.tenant) for c in caps if c.name != "*" and (c.kind != "user" or c.tenant)
+    }
+    if doubts := doubts_about(ledger, *sorted(named)[:_NAMES_CHECKED]):
+        yield Check("names", ". ".join(doubts[:3]), "warning")
     if switches:
         yield Check("kill switches", ", ".join(map(label, switches)), "warning")
 

@@ -83,7 +83,11 @@ class Pages:
         return self._render("report.html", report=found, limit=_REPORT_LINES, pruned=spend.PRUNED, **context)
 
     def trace(self, request: Request) -> Response:
-        found = operations.trace(self._ledger, request.query_params.get("id", "").strip(), limit=_TRACE_ROWS)
+        typed = request.query_params.get("id", "")
+        try:
+            found = operations.trace(self._ledger, typed, limit=_TRACE_ROWS)
+        except ConfigError:  # a pasted id often has a space at its end
+            found = operations.trace(self._ledger, typed.strip(), limit=_TRACE_ROWS)
         if isinstance(found, operations.TaskView):
             return self._render("task.html", task=found)
         return self._render("operation.html", op=found)

@@ -53,12 +53,14 @@ class Webhook:
             log.warning("The webhook failed: %s", getattr(error, "code", type(error).__name__))
 
     def _is_repeat(self, event: "Event") -> bool:
-        """Events that can come in floods are posted once a minute for each budget."""
+        """Events that can come in floods are posted once a minute for each cause and budget."""
         if event.name in ("threshold", "approval"):
             return False
         if time.monotonic() >= self._quiet_until:
             self._told, self._quiet_until = set(), time.monotonic() + _QUIET_SECONDS
-        subject = event.name, str(event.facts.get("budget") or event.facts.get("tenant"))
+        budget = str(event.facts.get("budget") or event.facts.get("tenant"))
+        # Every call can be a task of its own, so all tasks count as one budget.
+        subject = event.facts.get("error", event.name), "task" if budget.startswith("task ") else budget
         is_repeat = subject in self._told
         self._told.add(subject)
         return is_repeat

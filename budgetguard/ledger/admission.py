@@ -119,10 +119,11 @@ class Admission:
                     )
             if len(budgets) == found:
                 raise Unbounded(
-                    f"The {scope} is capped, but not in {record.currency}, and nothing is converted",
+                    f"The {scope} is capped in {min(unit for _, unit in caps)}, but not in {record.currency},"
+                    " and nothing is converted",
                     budget=str(scope),
                     currency=record.currency,
-                    remedy=f'give it a cap in each currency, as in ["$10", "10 {record.currency}"]',
+                    remedy='give it a cap in each currency, as in ["$10", "10 EUR"]',
                 )
         if unattributed:
             raise _unattributed(min(unattributed), record)

@@ -12,6 +12,7 @@ from budgetguard.ledger.transaction import Notice, Transaction
 from budgetguard.money import Money, to_decimal
 
 _OF_OPERATION = select_rows(Approval).where(approvals.c.operation == sa.bindparam("operation"))
+_REPEAT_SECONDS = 60  # within which the same grant again is a retry
 _STEPS = {"requested": 1, "granted": 2, "denied": 3, "used": 4}
 
 
@@ -54,12 +55,16 @@ def decide(
     approval = tx.get(Approval, approval_id)
     if approval is None:
         raise OperationConflict(f"There is no approval request {approval_id!r}")
-    if approval.state == ("granted" if grant else "denied"):
+    if approval.state == "denied" and not grant:
         return
     if approval.state in ("used", "denied"):
         raise OperationConflict(f"Approval {approval_id} is already {approval.state}")
     if tx.now >= min(approval.expires_at, approval.period_ends_at):
         raise OperationConflict(f"Approval {approval_id} has expired; the purchase must ask again")
+    if approval.state == "granted" and grant:
+        if seconds is not None and abs(tx.now + seconds - approval.expires_at) > _REPEAT_SECONDS:
+            raise OperationConflict(f"Approval {approval_id} is already granted, and its end cannot change")
+        return
     approval.state = "granted" if grant else "denied"
     approval.by, approval.reason = by, reason and storable(reason)
     approval.expires_at = tx.now + (tx.config.approvals.valid_seconds if seconds is None else seconds)

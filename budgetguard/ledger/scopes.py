@@ -36,7 +36,7 @@ def scope(kind: str, name: str = "", tenant: str | None = None) -> Scope:
     if kind == "user":  # the length keeps ("a:b", "c") and ("a", "b:c") apart
         return Scope(f"user:{len(tenant or '')}:{tenant or ''}:{name}", kind, name, tenant)
     name = model_family(name) if kind == "model" else name
-    return Scope(f"{kind}:{name.lower() if kind == 'provider' else name}", kind, name, None)
+    return Scope(f"{kind}:{name.lower() if kind in ('provider', 'tool') else name}", kind, name, None)
 
 
 SERVICE = scope("service")

@@ -93,9 +93,9 @@ class Memory:
         self._read_and_sweep(lambda *_: None)
         return self._fetch(caller, wanted)
 
-    def forget(self, id: str) -> bool:
+    def forget(self, id: str | Entry) -> bool:
         """Delete one of the owner's entries. False if the owner has no such entry."""
-        ledger, id = self._ledger, checked_name("id", id)
+        ledger, id = self._ledger, checked_name("id", id.id if isinstance(id, Entry) else id)
         owner = current_caller(ledger).owner
         owned = entries.c.id == id, owner.owns
 

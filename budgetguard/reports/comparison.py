@@ -9,7 +9,7 @@ from typing import Literal
 from budgetguard.config import model_family
 from budgetguard.errors import ConfigError
 from budgetguard.ledger import Ledger
-from budgetguard.reports.spend import Selection, report
+from budgetguard.reports.spend import PRUNED, Line, Selection, report
 from budgetguard.reports.spreadsheet import Sheet
 
 Verdict = Literal["matches", "unconfirmed", "differs"]
@@ -70,15 +70,19 @@ def compare(
     selection = Selection(since, until, {"provider": provider, "tenant": tenant}, utc)
     found = report(ledger, ("day", "model") if by_model else ("day",), selection)
     currencies = {currency for *_, currency in theirs}
-    ours = {
-        (str(line.names["day"]), line.names.get("model") or "", line.currency): line
-        for line in found.lines
-        if line.currency in currencies
-    }
+    # Pruned spend has no model, so such a day is compared as a whole.
+    pruned = {line.names["day"] for line in found.lines if line.names.get("model") == PRUNED}
+    for day, model, currency in [key for key in theirs if key[0] in pruned and key[1] != PRUNED]:
+        theirs[day, PRUNED, currency] += theirs.pop((day, model, currency))
+    ours: defaultdict[tuple[str, str, str], list[Line]] = defaultdict(list)
+    for line in found.lines:
+        day, model = str(line.names["day"]), line.names.get("model") or ""
+        if line.currency in currencies:
+            ours[day, PRUNED if day in pruned else model, line.currency].append(line)
     pairs = []
     for key in sorted(theirs.keys() | ours.keys()):
-        line, zero = ours.get(key), Decimal(0)
-        spent, assumed, open_ = (line.spent, line.assumed, line.held + line.unknown) if line else (zero,) * 3
+        figures = [(line.spent, line.assumed, line.held + line.unknown) for line in ours[key]]
+        spent, assumed, open_ = (sum((row[n] for row in figures), Decimal(0)) for n in range(3))
         difference = theirs[key] - spent
         verdict: Verdict = "differs"
         if abs(difference) <= tolerance:

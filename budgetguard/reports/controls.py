@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from budgetguard.config import Config
 from budgetguard.ledger import Ledger
-from budgetguard.ledger.schema import NEVER, Account, Control, controls, entries_within, journal, select_rows
+from budgetguard.ledger.schema import NEVER, Control, controls, entries_within, journal, select_rows
 from budgetguard.ledger.scopes import Scope, scope
 from budgetguard.money import to_decimal
 from budgetguard.reports.reading import Snapshot, read
@@ -59,10 +59,6 @@ def switches_on(snapshot: Snapshot) -> tuple[Switch, ...]:
 
 def switches(ledger: Ledger) -> tuple[Switch, ...]:
     return read(ledger, switches_on)
-
-
-def has_spent(ledger: Ledger, target: Scope) -> bool:
-    return read(ledger, lambda snapshot: bool(snapshot.starting(Account, f"{target.key}:")))
 
 
 def caps(ledger: Ledger) -> list[CapView]:

@@ -139,6 +139,10 @@ def report(ledger: Ledger, by: Sequence[str], selection: Selection) -> Report:
     return read(ledger, query)
 
 
+def was_pruned(ledger: Ledger, selection: Selection) -> bool:
+    return read(ledger, lambda snapshot: bool(_pruned(snapshot, selection)))
+
+
 def export(ledger: Ledger, selection: Selection) -> Generator[list[dict[str, Any]], None, None]:
     """Pages of operations from one snapshot, each with `EXPORTED` and its details."""
     zone, found = ledger.config.timezone, select_rows(Record).where(*selection.conditions())

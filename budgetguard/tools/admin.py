@@ -75,19 +75,13 @@ class Admin:
 
     def release(self, *ids: str, by: str, reason: str) -> None:
         """State that each was not billed. One that was only assumed spent is corrected to nothing."""
-        self._resolve(ids, 0, checked_name("by", by), reason, release=True)
+        self._resolve(ids, None, checked_name("by", by), reason, release=True)
 
     def _resolve(
         self, ids: Sequence[str], amount: Amount | None, by: str, reason: str, *, release: bool
     ) -> None:
         def resolve_all(tx: Transaction) -> None:
-            tx.load((Record, key) for key in ids)
-            records = [_existing(tx, key) for key in dict.fromkeys(ids)]
-            costs = [record.amount if amount is None else nanos_for(record, amount) for record in records]
-            for record in records:  # all or none
-                if release and record.state == "settled" and record.amount and not record.assumed:
-                    raise OperationConflict(f"Operation {record.key} is settled; correct its amount instead")
-            for record, cost in zip(records, costs, strict=True):
+            for record, cost in final_costs(tx, ids, amount, release=release):
                 if record.state == "settled":
                     transitions.correct(tx, record, cost, "corrected", by, reason)
                 elif release:
@@ -144,6 +138,20 @@ class Admin:
             hold=money.nanos,
             reserved_at=timestamp(spend.at, self._ledger.config.timezone) if spend.at else 0,
         )
+
+
+def final_costs(
+    tx: Transaction, ids: Sequence[str], amount: Amount | None, *, release: bool
+) -> list[tuple[Record, int]]:
+    """What resolving would make each operation cost. It refuses before anything changes: all or none."""
+    tx.load((Record, key) for key in ids)
+    records = [_existing(tx, key) for key in dict.fromkeys(ids)]
+    for record in records:
+        if release and record.state == "settled" and record.amount and not record.assumed:
+            raise OperationConflict(f"Operation {record.key} is settled; correct its amount instead")
+        if not release and record.state == "released" and amount is None:
+            raise OperationConflict(f"Operation {record.key} was released; give the amount that it cost")
+    return [(r, 0 if release else r.amount if amount is None else nanos_for(r, amount)) for r in records]
 
 
 def _existing(tx: Transaction, key: str) -> Record:
