@@ -126,7 +126,7 @@ def test_columns_currencies_and_encodings_can_be_named(guard, cli):
 @pytest.mark.parametrize(
     ("heading", "currency"),
     [
-        *((heading, "USD") for heading in ("AMOUNT (NET)", "Cost (US$)", "Cost (all)", "Cost after credits")),
+        *((heading, "USD") for heading in ("Spend Bob", "Cost (US $)", "Cost (all)", "Cost after credits")),
         *((heading, "EUR") for heading in ("Cost (eur)", "Cost [EUR]", "Kosten in €")),
         *((heading, "CHF") for heading in ("Amount CHF", "cost_chf")),
         ("Cost (credits)", "credits"),
@@ -141,6 +141,18 @@ def test_an_unclear_symbol_an_accounting_zero_and_a_tenant_called_total(cli):
     assert "write a code" in cli.error("import", saved("date,Cost (¥)\n2026-03-04,10\n"))
     path = saved("\ufeffdate,tenant,amount\n2026-03-04,a,$ -\n2026-03-04,a,5\n2026-03-04,Total,7\n")
     assert cli.json("import", path, "--encoding", "utf-8")["totals"] == {"USD": "12"}
+
+
+def test_a_heading_that_may_name_a_currency_is_asked_about(cli):
+    options = "import", saved("date,AMOUNT (NET)\n2026-03-04,10\n"), "--column", "amount=AMOUNT (NET)"
+    assert "--currency" in cli.error(*options)
+    assert cli.json(*options, "--currency", "usd")["totals"] == {"USD": "10"}
+
+
+@pytest.mark.parametrize("tenants", [("Total", "Total", "Total"), ("ann", "Sum", "bob")])
+def test_equal_amounts_do_not_make_a_row_a_total(tenants):
+    rows = "".join(f"2026-03-04,{tenant},20\n" for tenant in tenants)
+    assert len(read_sheet(saved(f"date,tenant,amount\n{rows}"), Layout()).rows) == 3
 
 
 def test_an_export_imports_into_another_ledger_with_its_names_and_hours(guard, cli, make_guard):

@@ -15,7 +15,7 @@ from budgetguard.ledger.scopes import checked_name
 from budgetguard.money import USD, currency_name
 from budgetguard.reports import notation
 from budgetguard.reports.display import unescaped
-from budgetguard.reports.headings import HEADINGS, NAMES, places_of, split_unit
+from budgetguard.reports.headings import HEADINGS, NAMES, doubtful_unit, places_of, split_unit
 from budgetguard.reports.notation import Cell, DateOrder, DecimalMark
 
 MOST_BYTES = 20_000_000
@@ -97,15 +97,19 @@ def _parse(text: str, layout: Layout) -> Sheet:
     ):
         raise ConfigError(f"there is no column {layout.columns[missing]!r}; it has {', '.join(header):.200}")
 
+    heading = header[places["amount"][0]]
+    if (doubt := doubtful_unit(heading)) and not (layout.currency or "currency" in places):
+        raise ConfigError(f"the {doubt} in {heading!r} may or may not be a currency; pass --currency CODE")
+
     body, totals = _body(header, rest, places["date"][0])
     found = {n: {name: cells[place] for name, [place] in places.items()} for n, cells in body.items()}
     cells = [Cell(n, row["amount"]) for n, row in found.items()]
     amounts = dict(zip(found, notation.read_amounts(cells, layout.decimal), strict=True))
-    for line in list(_sums(found, amounts)):
+    for line in _sums(body, places, {n: amount for n, (amount, _) in amounts.items()}):
         totals.append(line)
         del found[line], amounts[line]
     dates = notation.read_dates([Cell(n, row["date"]) for n, row in found.items()], layout.date_order)
-    units = layout.currency, split_unit(header[places["amount"][0]])[1]
+    units = layout.currency, split_unit(heading)[1]
     rows = [
         SheetRow(line, at, amount, _currency(line, unit, row.get("currency"), *units), _names(line, row))
         for (line, row), at, (amount, unit) in zip(found.items(), dates, amounts.values(), strict=True)
@@ -144,18 +148,25 @@ def _body(
     return body, totals
 
 
-def _sums(rows: dict[int, dict[str, str]], amounts: dict[int, tuple[Decimal, str | None]]) -> Iterator[int]:
-    """Lines that look like a total, and do add up those above: a tenant may really be called Total."""
-    so_far = since_last = Decimal(0)
-    for line, row in rows.items():
-        amount, names = amounts[line][0], [row[name] for name in NAMES if row.get(name)]
-        is_subtotal = all(cell.lower().endswith(" total") for cell in (row["date"], *names) if cell)
-        looks_so = is_subtotal or any(map(_TOTAL.fullmatch, names))
-        if looks_so and amount and amount in (so_far, since_last):
-            since_last = Decimal(0)
-            yield line
+def _sums(body: dict[int, list[str]], places: dict[str, list[int]], amounts: dict[int, Decimal]) -> list[int]:
+    """Totals that have a date or no label. All must add up, and one must end the file.
+
+    Else they are rows like any other, for a tenant may really be called Total.
+    """
+    figures = places["amount"] + places.get("currency", [])
+    lines, everything, group = [], Decimal(0), list[Decimal]()
+    for line, cells in body.items():
+        words = [cell for place, cell in enumerate(cells) if cell and place not in figures]
+        is_subtotal = all(word.lower().endswith(" total") for word in words)  # as Excel writes them
+        if not (is_subtotal or any(map(_TOTAL.fullmatch, words))):
+            everything += amounts[line]
+            group.append(amounts[line])
+        elif amounts[line] == (sum(group) if group else None) or 0 != amounts[line] == everything:
+            lines.append(line)
+            group.clear()
         else:
-            so_far, since_last = so_far + amount, since_last + amount
+            return []
+    return [] if group else lines
 
 
 def _find_header(text: str, layout: Layout) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
