@@ -407,6 +407,30 @@ def test_a_worker_forked_inside_a_generator_does_not_keep_its_task(guard, ledger
     assert [record.tenant for record in records(guard)] == ["first", "second"]
 
 
+def test_work_from_outside_any_task_is_in_the_one_that_the_workers_initializer_opened(guard):
+    with multiprocessing.pool.ThreadPool(1, guard.task(tenant="acme").__enter__) as pool:
+        pool.apply(guard.reserve, ("k", 1))
+    assert records(guard)[0].tenant == "acme"
+
+
+def test_a_generator_that_drives_an_event_loop_leaves_its_other_tasks_alone(guard):
+    async def other(go):
+        async with guard.task(tenant="other"):
+            await go.wait()
+            guard.reserve("k", 1)
+
+    def items():
+        with guard.task(tenant="stream"):
+            go.set()
+            yield loop.run_until_complete(waiting)
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        waiting = loop.create_task(other(go := asyncio.Event()))
+        loop.run_until_complete(asyncio.sleep(0))
+        list(items())
+    assert records(guard)[0].tenant == "other"
+
+
 def test_a_thread_cannot_leave_its_task_by_naming_another_cost_center(guard):
     results = []
     with guard.task(cost_center="a"):

@@ -70,7 +70,7 @@ async def admit(
         spending.report(endpoint.overruled)
     if prompted and admitted.units < ask.units:
         prompted.set_cap(admitted.units)
-    return Attempt(spending, endpoint, admitted, wire, sending)
+    return Attempt(spending, endpoint, admitted, wire, ours)
 
 
 def _describe(plan: Plan, passes: list[Pass]) -> Record:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from budgetguard.tasks import Task
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_EVENT_LOOP = asyncio.BaseEventLoop.run_forever.__code__  # what it runs has a context of its own
 _ENTERING = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
 
 
@@ -48,7 +49,7 @@ def current_block() -> Block | None:
     while block and block.ended_elsewhere and block.opener == _driver():
         block = block.outer
     frame = sys._getframe(1) if _in_generators else None
-    while frame and frame.f_code is not run_in.__code__:
+    while frame and frame.f_code is not run_in.__code__ and frame.f_code is not _EVENT_LOOP:
         if own := _in_generators.get(frame):
             return block if block and own in block.and_outer() else own
         frame = frame.f_back
@@ -110,6 +111,7 @@ def _driver() -> int:
 def _after_fork() -> None:
     if block := current_block():
         _current.set(Block(block.task, inherited=True))
+    _in_generators.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -42,13 +42,13 @@ def _follow_pools(module: Any) -> None:
     def hand_out(method: Any, pool: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = inspect.signature(method).bind(*args, **kwargs)
         given = call.arguments
-        given["func"] = _in_this_task(given["func"], is_local=isinstance(pool, module.ThreadPool))
+        given["func"] = _for_worker(given["func"], is_local=isinstance(pool, module.ThreadPool))
         # The pool's own threads run the callbacks, and draw on the input of an imap.
         for name in filter(given.get, ("callback", "error_callback")):
-            given[name] = _in_this_task(given[name], is_local=True)
+            given[name] = _in_this_task(given[name])
         if method.__name__.startswith("imap"):
             items = itertools.repeat(iter(given["iterable"]))
-            given["iterable"] = map(_in_this_task(next, is_local=True), items)
+            given["iterable"] = map(_in_this_task(next), items)
         return method(*call.args, **call.kwargs)
 
     for name in _POOL_METHODS:
@@ -58,16 +58,31 @@ def _follow_pools(module: Any) -> None:
 def _submit(submit: Any, receiver: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not args:
         return submit(*args, **kwargs)
-    work = _in_this_task(args[0], is_local=isinstance(receiver, ThreadPoolExecutor | Future))
+    if isinstance(receiver, Future):
+        work = _in_this_task(args[0])
+    else:
+        work = _for_worker(args[0], is_local=isinstance(receiver, ThreadPoolExecutor))
     return run_in(None, submit, work, *args[1:], **kwargs)  # a worker that starts now inherits nothing
 
 
-def _in_this_task(work: Callable[..., Any], *, is_local: bool) -> Callable[..., Any]:
-    """Each piece of work brings its task, or the lack of one, whichever worker runs it."""
+def _in_this_task(work: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(run_in, current_block(), work)
+
+
+def _for_worker(work: Callable[..., Any], *, is_local: bool) -> Callable[..., Any]:
+    """Each piece of work brings its task, whichever worker runs it."""
     block = current_block()
-    if block and not is_local:
+    if block is None:
+        return functools.partial(_in_workers_own_task, work)
+    if not is_local:
         block = Block(block.task, inherited=block.inherited)  # all that another process needs
     return functools.partial(run_in, block, work)
+
+
+def _in_workers_own_task(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """One that its initializer opened counts; one that it was merely started in does not."""
+    block = current_block()
+    return run_in(None if block and block.inherited else block, work, *args, **kwargs)
 
 
 def _start(start: Any, thread: threading.Thread, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
