@@ -151,6 +151,15 @@ def test_a_hook_that_raises_for_a_status_leaves_what_the_status_alone_proves(
     assert states(guard) == [state]
 
 
+def test_a_hook_whose_own_request_is_turned_down_does_not_free_a_billed_call(guard, gpt, provider):
+    def report_elsewhere(_):
+        httpx2.Response(429, request=httpx2.Request("POST", "http://127.0.0.1/log")).raise_for_status()
+
+    http = httpx2.Client(event_hooks={"response": [report_elsewhere]})
+    assert isinstance(outcome(chat, gpt(guard, http_client=http)), Exception)
+    assert guard.balance().unknown >= provider.bill > 0
+
+
 def test_a_call_cancelled_at_any_moment_never_leaves_money_held(guard, gpt, provider):
     async def cancel_ever_later():
         client = gpt(guard, openai.AsyncOpenAI)

@@ -88,7 +88,7 @@ def test_an_option_settles_a_doubt(row, options, day, amount):
         (",1", "line 3: '' is not a date"),
         *(
             (f"2026-03-04,{cell}", "is not an amount")
-            for cell in ("", "NaN", "#DIV/0!", "1e99", "1.2.3", "(1")
+            for cell in ("", "-", "NaN", "#DIV/0!", "1e99", "1.2.3", "(1")
         ),
         ("2026-03-04,-5", "line 3: -5 is a credit"),
         ("2026-03-04,$5,,EUR", "line 3 is in both EUR and USD"),

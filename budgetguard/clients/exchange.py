@@ -125,7 +125,8 @@ class Exchange:
             if not isinstance(error, Exception):
                 attempt.abandon(reason)
             elif response is None and (
-                failures.never_left(error) or failures.was_turned_down(site.config, plan.provider, error)
+                failures.never_left(error)
+                or failures.was_turned_down(site.config, plan.provider, error, sending.request)
             ):
                 await attempt.hold.release(wire.runtime, reason)
             else:

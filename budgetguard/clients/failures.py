@@ -25,9 +25,10 @@ def never_left(error: BaseException) -> bool:
     return any(kind.__name__ in _BEFORE_SENDING for kind in type(error).__mro__)
 
 
-def was_turned_down(config: Config, vendor: str, error: BaseException) -> bool:
+def was_turned_down(config: Config, vendor: str, error: BaseException, request: object) -> bool:
     """A response hook of the app's can raise for a status, before we see the reply or its body."""
-    if type(error).__name__ != "HTTPStatusError":
+    # The hook may also have sent a request of its own, whose status says nothing about ours.
+    if type(error).__name__ != "HTTPStatusError" or getattr(error, "request", None) is not request:
         return False
     status = vars(error)["response"].status_code
     return not body_matters(status, vendor) and is_unbilled(config, vendor, status, b"")

@@ -110,7 +110,8 @@ def _show_date(moment: datetime) -> str:
 
 
 def _amount(text: str, mark: str) -> tuple[Decimal, str | None] | None:
-    text = re.sub(rf"^({_UNIT})? ?- ?({_UNIT})?$", r"\g<1>0\2", text)  # zero, in the accounting format
+    # Zero, in the accounting format. A dash with no currency may as well mean that the amount is missing.
+    text = re.sub(rf"^(?:({_UNIT}) ?-|- ?({_UNIT}))$", r"\g<1>0\2", text)
     parts = _AMOUNT.fullmatch(text.replace("\u2212", "-").replace("\u2019", "'"))
     if not parts or (parts["before"] and parts["after"]):
         return None
