@@ -60,7 +60,7 @@ def import_spend(
     date_order: Order = None,
     decimal: Mark = None,
     currency: Currency = None,
-    encoding: Encoding = "utf-8-sig",
+    encoding: Encoding = "utf-8",
     by: options.ByOrLogin = None,
     reason: options.MaybeReason = None,
     dry_run: options.DryRun = False,
@@ -142,7 +142,7 @@ def compare(
     date_order: Order = None,
     decimal: Mark = None,
     currency: Currency = None,
-    encoding: Encoding = "utf-8-sig",
+    encoding: Encoding = "utf-8",
     as_json: AsJson = False,
 ) -> None:
     """Check the ledger against a bill, by day and model.

@@ -131,7 +131,7 @@ def _ledger_checks(ledger: "Ledger") -> Iterator[Check]:
         scope(c.kind, c.name, c.tenant) for c in caps if c.name != "*" and (c.kind != "user" or c.tenant)
     }
     if doubts := doubts_about(ledger, *sorted(named)[:_NAMES_CHECKED]):
-        yield Check("names", ". ".join(doubts[:3]), "warning")
+        yield Check("names", ". ".join(doubts), "warning")
     if switches:
         yield Check("kill switches", ", ".join(map(label, switches)), "warning")
 

@@ -1,6 +1,7 @@
 """The settings, their defaults and their rules."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -79,6 +80,14 @@ def _web_address(url: str) -> str:
     return url
 
 
+def _respelled(table: dict[Any, Any], spell: Callable[[Any], str], clash: str) -> dict[str, Any]:
+    """The table under its keys' usual spelling. Two keys that become one are refused, so neither is lost."""
+    clean = {spell(key): value for key, value in table.items()}
+    if len(clean) < len(table):
+        raise ValueError(clash)
+    return clean
+
+
 def _number(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("write a number")
@@ -103,10 +112,8 @@ class Section(BaseModel):
     def _ignore_key_spelling(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
-        clean = {re.sub(r"[- ]", "_", str(key).strip().lower()): value for key, value in table.items()}
-        if len(clean) < len(table):
-            raise ValueError("a key is set twice, in two spellings")
-        return clean
+        clash = "a key is set twice, in two spellings"
+        return _respelled(table, lambda key: re.sub(r"[- ]", "_", str(key).strip().lower()), clash)
 
 
 class BudgetSettings(Section):
@@ -244,11 +251,15 @@ class Config(Section):
 
     @field_validator("tenants", "users", "cost_centers", "models")
     @classmethod
+    def _exact_names(cls, sections: dict[str, BudgetSettings]) -> dict[str, BudgetSettings]:
+        for name in sections:
+            if name != "*" and ("*" in name or name != name.strip()):
+                raise ValueError(f'{name!r} would match nothing; write an exact name, or "*" alone for all')
+        return sections
+
+    @field_validator("tenants", "users", "cost_centers", "models")
+    @classmethod
     def _inherit_star(cls, sections: dict[str, BudgetSettings]) -> dict[str, BudgetSettings]:
-        if odd := next(
-            (name for name in sections if name != "*" and ("*" in name or name != name.strip())), None
-        ):
-            raise ValueError(f'{odd!r} would match nothing; write an exact name, or "*" alone for all')
         star = sections.get("*", BudgetSettings.model_construct())
         return {
             name: star.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
@@ -258,18 +269,13 @@ class Config(Section):
     @field_validator("models")
     @classmethod
     def _by_family(cls, sections: dict[str, BudgetSettings]) -> dict[str, BudgetSettings]:
-        families = {model_family(name): section for name, section in sections.items()}
-        if len(families) < len(sections):
-            raise ValueError("a model and its dated snapshots share one budget; keep one section for them")
-        return families
+        clash = "a model and its dated snapshots share one budget; keep one section for them"
+        return _respelled(sections, model_family, clash)
 
     @field_validator("prices", "providers")
     @classmethod
     def _any_case(cls, sections: dict[str, Any]) -> dict[str, Any]:
-        clean = {name.lower(): section for name, section in sections.items()}
-        if len(clean) < len(sections):
-            raise ValueError("a name has two sections, in two spellings")
-        return clean
+        return _respelled(sections, str.lower, "a name has two sections, in two spellings")
 
     @field_validator("ceilings")
     @classmethod

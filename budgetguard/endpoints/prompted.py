@@ -104,6 +104,11 @@ class Prompted(Endpoint):
         self.need_ceiling(name)
 
     @cached_property
+    def _text_bound(self) -> int:
+        growth = 0 if self.model.is_openai else growth_when_normalised(self.raw)
+        return len(self.raw) - self.inputs.media_bytes + self.inputs.allowance + growth
+
+    @cached_property
     def quick_bound(self) -> int:
         return self._bound(self.model.image_weight)
 
@@ -113,10 +118,7 @@ class Prompted(Endpoint):
         return self._bound(self.model.image_weight if self.inputs.pdfs else 1)
 
     def _bound(self, window_weight: int) -> int:
-        inputs = self.inputs
-        tokens = len(self.raw) - inputs.media_bytes + inputs.allowance
-        if not self.model.is_openai:
-            tokens += growth_when_normalised(self.raw)
+        inputs, tokens = self.inputs, self._text_bound
         if inputs.is_hidden or inputs.pdfs:
             tokens = max(tokens, self.context_window() * window_weight)
         return tokens + inputs.image_tokens  # which some models bill above what they take of the window

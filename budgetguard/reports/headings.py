@@ -18,7 +18,7 @@ HEADINGS = {
     "description": ("description", "memo", "note"),
 }
 _LAST_WORD = re.compile(
-    r"(.+?)(?:[ _]*[(\[] *(?:in )?(.+?) *[)\]]|([ _,])+(?:in[ _])?([^\s_]+))", re.IGNORECASE
+    r"(.+?)(?:[ _]*+[(\[] *+(?:in )?(.+?) *+[)\]]|([ _,])+(?:in[ _])?([^\s_]+))", re.IGNORECASE
 )
 _US_DOLLAR = re.compile(r"(USD?)? ?\$ ?(USD?)?")
 

@@ -1,5 +1,6 @@
 """Whether a name matches anything in the ledger. A cap or switch on a mistyped one does nothing."""
 
+import itertools
 import json
 
 import sqlalchemy as sa
@@ -9,15 +10,17 @@ from budgetguard.ledger.schema import Account, accounts, operations, select_rows
 from budgetguard.ledger.scopes import Scope, scope
 from budgetguard.reports.reading import Snapshot, read
 
+_MOST_DOUBTS = 3  # the advice for each takes a scan
+
 
 def doubts_about(ledger: Ledger, *targets: Scope) -> list[str]:
-    """A sentence for each scope that has never spent, with the one that may have been meant."""
+    """A sentence for the first few scopes that have never spent, with the one that may have been meant."""
 
     def query(snapshot: Snapshot) -> list[str]:
+        unspent = (t for t in targets if t.kind not in ("service", "task") and not _has_spent(snapshot, t))
         return [
             f"{target} has never spent anything; {_advice(snapshot, target)}"
-            for target in targets
-            if target.kind not in ("service", "task") and not _has_spent(snapshot, target)
+            for target in itertools.islice(unspent, _MOST_DOUBTS)
         ]
 
     return read(ledger, query)

@@ -33,7 +33,7 @@ class Layout:
     date_order: DateOrder | None = None
     decimal: DecimalMark | None = None
     currency: str | None = None
-    encoding: str = "utf-8-sig"
+    encoding: str = "utf-8"
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _text_of(path: Path, encoding: str) -> str:
         raise ConfigError(f"{encoding!r} is not an encoding") from None
     except UnicodeError:
         raise ConfigError(
-            f"the file is not {encoding.removesuffix('-sig').upper()} text; save it as CSV UTF-8,"
+            f"the file is not {encoding.upper()} text; save it as CSV UTF-8,"
             " or pass --encoding (such as cp1252 or utf-16)"
         ) from None
 
